@@ -1,0 +1,201 @@
+"""Step 1: the prior Ỹ = M(X), and its score where there is ground truth.
+
+segmentor + images → OUT/labels/<name>.png, OUT/classes.txt, OUT/preview.png [, OUT/metrics.json] [, OUT/model/]
+
+    python 01_prior.py --model runs/mic --data acdc=data/acdc --out runs/prior_t
+    python 01_prior.py --model mic_acdc.pth --data acdc:val=data/acdc --out runs/val
+
+OUT/labels/ always holds the prediction. Given one of MIC's released .pth files, OUT/model/ holds it in our format, for
+05's --init. On a CPU, `--precision auto` means fp32 here, so that a score does not depend on the processor.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+import common
+from common import IGNORE, Dataset, InputError, Segmentor
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    p = common.parser(__doc__)
+    add = p.add_argument
+    add("--model", type=Path, required=True, help="a run folder, its model/, or a .pth of MIC, HRDA or DAFormer")
+    add("--data", required=True, help="NAME[:SPLIT]=ROOT or a plain folder")
+    add("--window", type=common.number(int, 0),
+        help="sliding window; the stride and HRDA's detail crop are half of it; 0 is the whole image; unset: the model's")
+    add("--scale", type=common.number(float, 0.01), help="of the dataset's training size; unset: the model's")
+    add("--batch", type=common.COUNT, default=2, help="windows in one pass")
+    return p.parse_args(argv)
+
+
+# ------------------------------------------------------------------------------------------ MIC's released checkpoints
+
+RENAMES = (  # MIC's names → ours, applied in order
+    (r"^backbone\.patch_embed(\d)\.", r"backbone.\1.patch_embeddings."),
+    (r"^backbone\.norm(\d)\.", r"backbone.\1.layer_norm."),
+    (r"^backbone\.block(\d)\.", r"backbone.\1.blocks."),
+    (r"^backbone\.(\d)\.", lambda match: f"backbone.net.stages.{int(match[1]) - 1}."),
+    (r"\.norm1\.", ".layernorm_before."),
+    (r"\.norm2\.", ".layernorm_after."),
+    (r"\.attn\.sr\.", ".attention.sequence_reduction.sequence_reduction."),
+    (r"\.attn\.norm\.", ".attention.sequence_reduction.layer_norm."),
+    (r"\.attn\.proj\.", ".attention.o_proj."),
+    (r"\.attn\.(q|kv)\.", r".attention.\1_proj."),
+    (r"\.norm\.", ".layer_norm."),
+    (r"^decode_head\.(?=head\.|scale_attention\.)", ""),  # HRDA
+    (r"^decode_head\.", "head."),  # DAFormer
+    (r"(embed_layers\.\d)\.proj\.", r"\1."),
+)
+
+
+def convert(checkpoint: dict[str, Any]) -> Segmentor:
+    """The student of a training or a published checkpoint, loaded strictly. Its sizes come from the tensors."""
+    weights = {}
+    for key, tensor in checkpoint.get("state_dict", checkpoint).items():
+        key = key.removeprefix("module.")
+        if key.startswith(("ema_model.", "imnet_model.")):
+            continue
+        key = key.removeprefix("model.")
+        for old, new in RENAMES:
+            key = re.sub(old, new, key)
+        if ".kv_proj." in key:
+            weights[key.replace(".kv_", ".k_")], weights[key.replace(".kv_", ".v_")] = tensor.chunk(2)
+        else:
+            weights[key] = tensor
+    stages = [f"backbone.net.stages.{i}.blocks." for i in range(4)]
+    mlps = [weights[f"{stage}0.mlp.fc1.weight"].shape for stage in stages]
+    backbone = common.MIT_B5 | {
+        "hidden_sizes": [width for _, width in mlps],
+        "mlp_ratios": [hidden // width for hidden, width in mlps],
+        "depths": [sum(k.startswith(stage) and k.endswith("fc1.weight") for k in weights) for stage in stages],
+    }
+    count, width = weights["head.conv_seg.weight"].shape[:2]
+    classes = checkpoint.get("meta", {}).get("CLASSES") or common.CITYSCAPES
+    if len(classes) != count:
+        raise ValueError(f"it predicts {count} classes and does not name them")
+    embed, hrda = len(weights["head.embed_layers.0.weight"]), "scale_attention.conv_seg.weight" in weights
+    model = Segmentor(common.SegmentorConfig(classes, backbone, "nvidia/mit-b5", embed, width, hrda, 1, 1024 * hrda))
+    model.load_state_dict(weights)
+    return model
+
+
+# ---------------------------------------------------------------------------------------------- Prediction and scores
+
+
+@torch.inference_mode()
+def predict(model: Segmentor, image: np.ndarray, size: common.Size, batch: int) -> Tensor:
+    """Logits (K, H, W) at the image's size, from the image resized to `size`."""
+    x = model.normalise(common.to_device(common.resize(image, size)[None], model.mean.device).movedim(3, 1))
+    (w, h), window = size, model.config.window
+    # Inside one window, HRDA needs sides that are multiples of 8, and MiT's attention at least 32 px of context.
+    pad_w, pad_h = (max(64 - n, -n % 8 if model.config.hrda and n < window else 0) for n in size)
+    x = F.pad(x, (0, pad_w, 0, pad_h))
+    logits = common.slide(lambda crops: model(crops).logits, x, window, batch) if window else model(x).logits
+    return common.upsample(logits[:, :, :h, :w], image.shape[:2])[0]
+
+
+def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """(true class, predicted class) counts. Void pixels count for nothing."""
+    pairs = np.bincount((truth.astype(np.uint16) << 8 | predicted).ravel(), minlength=2**16)
+    return pairs.reshape(256, 256)[:classes, :classes]
+
+
+def scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """IoU in percent. A class that is neither there nor predicted has none, and stays out of the mean."""
+    hits, unions = matrix.diagonal(), matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
+    per_class = {c: float(100 * i / u) if u else None for c, i, u in zip(classes, hits, unions, strict=True)}
+    return {"miou": float(np.mean([iou for iou in per_class.values() if iou is not None])), "per_class": per_class}
+
+
+def load(args: argparse.Namespace, data: Dataset) -> Segmentor:
+    if args.model.is_file():
+        with common.reading(f"{args.model} as a checkpoint of MIC"):
+            model = convert(torch.load(args.model, "cpu", weights_only=True))
+        if not model.config.hrda and data.layout and data.classes == common.CITYSCAPES:
+            model.config.scale = 0.5  # DAFormer was trained on these datasets at half their size
+    else:
+        model = Segmentor.load(args.model)
+    config = model.config
+    args.scale = config.scale = args.scale or config.scale
+    args.window = config.window = config.window if args.window is None else args.window
+    if (args.window or config.hrda) and (args.window < 64 or args.window % 16):
+        raise InputError(f"--window {args.window} must be a multiple of 16, and at least 64")
+    return model
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    device, dtype = common.hardware(args.precision)
+    if device.type == "cpu" and args.precision == "auto":
+        dtype = torch.float32
+    data = Dataset(args.data)
+    model = common.place(load(args, data), device).eval()
+    classes = tuple(model.config.classes)
+    labelled = {name for name in data.names if data.label_file(name).exists()}
+    if labelled and data.classes not in ((), classes):
+        print(f"no score: {data.spec} is labelled with other classes than the model's")
+        labelled = set()
+    data.classes = classes
+    file = args.model if args.model.is_file() else common.model_folder(args.model, "model") / "model.safetensors"
+    run = common.Run(args, [data], model=common.digest(file), data=data.fingerprint(), batch=None)
+    run.write()
+    common.write_text(args.out / "classes.txt", "\n".join(classes))
+    if args.model.is_file():
+        model.save(args.out / "model")
+
+    def path(name: str) -> Path:
+        return args.out / "labels" / f"{name}.png"
+
+    def predictions() -> Iterator[tuple[str, np.ndarray | None]]:
+        for name, image in common.prefetch(lambda n: (n, None if path(n).exists() else data.image(n)), data.names, args.workers):
+            if image is None:
+                yield name, None
+                continue
+            with common.autocast(device, dtype):
+                best, label = predict(model, image, data.training_size(image, args.scale), args.batch).max(0)
+            if not best.isfinite().all():
+                raise InputError(f"{args.model} gives non-finite logits on {data.files[name]}; try --precision fp32")
+            yield name, label.byte().cpu().numpy()
+
+    def store(item: tuple[str, np.ndarray | None]) -> np.ndarray | int:
+        name, label = item
+        if label is not None:
+            common.write_png(path(name), label)
+        if name not in labelled:
+            return 0
+        label = common.read_map(path(name), None, range(len(classes))) if label is None else label
+        return confusion(data.label(name, label), label, len(classes))
+
+    matrices = tqdm(common.prefetch(store, predictions(), args.workers), args.out.name, len(data.names), unit="image")
+    matrix = sum(matrices, np.zeros((len(classes), len(classes)), np.int64))
+
+    rows = []
+    for name in common.spread(data.names):
+        maps = [common.read_map(path(name), None, range(len(classes)))]
+        if labelled:
+            maps.append(data.label(name) if name in labelled else np.full_like(maps[0], IGNORE))
+        rows.append([data.image(name), *(common.colourise(m, classes) for m in maps)])
+    common.write_grid(args.out / "preview.png", rows)
+    if matrix.any():
+        metrics = scores(matrix, classes) | {"dataset": data.name, "split": data.split, "frames": len(labelled)}
+        common.write_text(args.out / "metrics.json", json.dumps(metrics, indent=1))
+        for name, iou in metrics["per_class"].items():
+            print(f"{name:>20}  {'absent' if iou is None else f'{iou:6.2f}'}")
+        scored = sum(iou is not None for iou in metrics["per_class"].values())
+        print(f"{'mIoU':>20}  {metrics['miou']:6.2f}  on {data.name}:{data.split}, {scored} of {len(classes)} classes, "
+              f"{len(labelled)} of {len(data.names)} frames")  # fmt: skip
+    run.write(finished=True)
+
+
+if __name__ == "__main__":
+    main()
