@@ -30,7 +30,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
+Module = TypeVar("Module", bound=nn.Module)
 Size = tuple[int, int]  # width, height
 FORMAT = 1  # of models, checkpoints and stage folders
 IGNORE = 255
@@ -535,7 +537,7 @@ class UDAControlNet(nn.Module):
             raise InputError(f"{sd} predicts '{self.scheduler.config.prediction_type}', not noise or velocity")
         self.classes, self.captions_cut = classes, 0
         self.factor = 2 ** (len(self.vae.config.block_out_channels) - 1)  # pixels per latent cell
-        self.grid = self.factor * 2 ** (len(self.unet.config.block_out_channels) - 1)  # sizes are multiples of this
+        self.grid = self.factor * 2 ** (len(self.unet.config.block_out_channels) - 1)
         self.rcf = RCF(len(classes), self.unet.config.block_out_channels[0], self.factor)
         self.controlnet: Any = ControlNetModel.from_unet(self.unet)
         self.controlnet.controlnet_cond_embedding = nn.Identity()  # RCF runs outside, once for all denoising steps
@@ -545,6 +547,10 @@ class UDAControlNet(nn.Module):
         self.tuned = nn.ModuleDict({"control": self.control, "decoder": self.decoder})
         self.requires_grad_(False)
         self.tuned.requires_grad_(True)
+
+    def check_size(self, size: Size) -> None:
+        if size[0] % self.grid or size[1] % self.grid:
+            raise InputError(f"--size {size[0]}x{size[1]}: this diffusion model needs multiples of {self.grid}")
 
     def prompt(self, subdomain: str, caption: str, label: np.ndarray) -> str:
         """'{Sub-domain} + BLIP prompt + {Label guidance}'. Where CLIP would drop the classes, the caption gives way."""
@@ -750,8 +756,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-def place(model: Any, device: torch.device) -> Any:
-    return model.to(device, memory_format=torch.channels_last)
+def place(model: Module, device: torch.device) -> Module:
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 class Run:
