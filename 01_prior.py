@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Step 1: the prior Ỹ = M(X), and its score where there is ground truth.
 
 segmentor + images → OUT/labels/<name>.png, OUT/classes.txt, OUT/preview.png [, OUT/metrics.json] [, OUT/model/]
@@ -6,21 +7,24 @@ segmentor + images → OUT/labels/<name>.png, OUT/classes.txt, OUT/preview.png [
     python 01_prior.py --model mic_acdc.pth --data acdc:val=data/acdc --out runs/val
 
 OUT/labels/ always holds the prediction. Given one of MIC's released .pth files, OUT/model/ holds it in our format, for
-05's --init. On a CPU, `--precision auto` means fp32 here, so that a score does not depend on the processor.
+05's --init. The test split of Cityscapes, ACDC or Dark Zurich also gives OUT/submission.zip for its server.
+On a CPU, `--precision auto` means fp32 here, so that a score does not depend on the processor.
 """
 
 import argparse
 import json
 import re
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 import common
 from common import IGNORE, Dataset, InputError, Segmentor
@@ -35,6 +39,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="sliding window; the stride and HRDA's detail crop are half of it; 0 is the whole image; unset: the model's")
     add("--scale", type=common.number(float, 0.01), help="of the dataset's training size; unset: the model's")
     add("--batch", type=common.COUNT, default=2, help="windows in one pass")
+    add("--colour", action="store_true", help="also write every prediction in colour, to OUT/colour/")
+    add("--synthia", action="store_true", help="the .pth was trained on SYNTHIA: take the mean over its 16 classes")
     return p.parse_args(argv)
 
 
@@ -110,11 +116,40 @@ def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndar
     return pairs.reshape(256, 256)[:classes, :classes]
 
 
-def scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """IoU in percent. A class that is neither there nor predicted has none, and stays out of the mean."""
+def scores(matrix: np.ndarray, classes: Sequence[str], lacks: Sequence[str] = ()) -> dict[str, Any]:
+    """IoU in percent. Out of the mean stay classes that are neither there nor predicted, and those the source lacks."""
     hits, unions = matrix.diagonal(), matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
     per_class = {c: float(100 * i / u) if u else None for c, i, u in zip(classes, hits, unions, strict=True)}
-    return {"miou": float(np.mean([iou for iou in per_class.values() if iou is not None])), "per_class": per_class}
+    mean_of = [c for c in classes if per_class[c] is not None and c not in lacks]
+    miou = sum(per_class[c] or 0 for c in mean_of) / len(mean_of) if mean_of else None
+    return {"miou": miou, "per_class": per_class, "mean_of": mean_of}
+
+
+def report(metrics: dict[str, Any]) -> None:
+    for name, iou in metrics["per_class"].items():
+        note = "" if name in metrics["mean_of"] else "  (not in the mean)"
+        print(f"{name:>20}  {'absent' if iou is None else f'{iou:6.2f}'}{note}")
+    for title, part in [*metrics["per_subdomain"].items(), ("all", metrics)]:
+        if part["mean_of"]:
+            print(f"{'mIoU ' + title:>20}  {part['miou']:6.2f}  on {metrics['dataset']}:{metrics['split']}, "
+                  f"{len(part['mean_of'])} of {len(part['per_class'])} classes")  # fmt: skip
+
+
+def write_submission(out: Path, data: Dataset) -> None:
+    """Cityscapes' server takes label ids, the others train ids. Dark Zurich's also wants the inputs of its
+    uncertainty-aware score; with no pixel marked invalid, that score equals the plain one."""
+    with common.atomic(out / "submission.zip") as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name in data.names:
+            label = common.read_map(out / "labels" / f"{name}.png", None, 19)
+            files = {"labelTrainIds/": label}
+            if data.layout is common.DATASETS["cityscapes"]:
+                files = {"": np.array(common.LABEL_IDS, np.uint8)[label]}
+            elif data.layout is common.DATASETS["darkzurich"]:
+                files |= {"labelTrainIds_invalid/": label, "confidence/": np.full(label.shape, 2**16 - 1, np.uint16)}
+            for folder, array in files.items():
+                png = cv2.imencode(".png", array, [cv2.IMWRITE_PNG_COMPRESSION, 6])[1]  # uploads have a size limit
+                archive.writestr(f"{folder}{name.rpartition('/')[2]}.png", png.tobytes())
+    print("for the test server:", out / "submission.zip")
 
 
 def load(args: argparse.Namespace, data: Dataset) -> Segmentor:
@@ -126,6 +161,8 @@ def load(args: argparse.Namespace, data: Dataset) -> Segmentor:
     else:
         model = Segmentor.load(args.model)
     config = model.config
+    if args.synthia:
+        config.lacks = common.DATASETS["synthia"].lacks
     args.scale = config.scale = args.scale or config.scale
     args.window = config.window = config.window if args.window is None else args.window
     if (args.window or config.hrda) and (args.window < 64 or args.window % 16):
@@ -140,60 +177,70 @@ def main(argv: Sequence[str] | None = None) -> None:
         dtype = torch.float32
     data = Dataset(args.data)
     model = common.place(load(args, data), device).eval()
-    classes = tuple(model.config.classes)
+    classes, words = tuple(model.config.classes), sorted({data.subdomain(name) for name in data.names})
     labelled = {name for name in data.names if data.label_file(name).exists()}
-    if labelled and data.classes not in ((), classes):
-        print(f"no score: {data.spec} is labelled with other classes than the model's")
+    if data.offers(classes):
+        data.expect(classes)
+    elif labelled:
+        common.say(f"no score: {data.spec} is labelled with other classes than the model's")
         labelled = set()
-    data.classes = classes
-    file = args.model if args.model.is_file() else common.model_folder(args.model, "model") / "model.safetensors"
-    run = common.Run(args, [data], model=common.digest(file), data=data.fingerprint(), batch=None)
+    free = {"batch": None, "colour": None, "synthia": None}  # these change no label
+    run = common.Run(args, [data], model=common.model_digest(args.model), data=data.fingerprint(), **free)
     run.write()
-    common.write_text(args.out / "classes.txt", "\n".join(classes))
-    if args.model.is_file():
-        model.save(args.out / "model")
 
     def path(name: str) -> Path:
         return args.out / "labels" / f"{name}.png"
 
-    def predictions() -> Iterator[tuple[str, np.ndarray | None]]:
-        for name, image in common.prefetch(lambda n: (n, None if path(n).exists() else data.image(n)), data.names, args.workers):
-            if image is None:
-                yield name, None
-                continue
-            with common.autocast(device, dtype):
-                best, label = predict(model, image, data.training_size(image, args.scale), args.batch).max(0)
-            if not best.isfinite().all():
-                raise InputError(f"{args.model} gives non-finite logits on {data.files[name]}; try --precision fp32")
-            yield name, label.byte().cpu().numpy()
+    def read(name: str) -> tuple[str, np.ndarray | None]:
+        return name, None if path(name).exists() else data.image(name)
 
-    def store(item: tuple[str, np.ndarray | None]) -> np.ndarray | int:
+    def segment(name: str, image: np.ndarray | None) -> tuple[str, np.ndarray | None]:
+        if image is None:
+            return name, None
+        with common.autocast(device, dtype):
+            best, label = predict(model, image, data.training_size(image, args.scale), args.batch).max(0)
+        if not best.isfinite().all():
+            raise InputError(f"{args.model} gives non-finite logits on {data.files[name]}; try --precision fp32")
+        return name, label.byte().cpu().numpy()
+
+    def store(item: tuple[str, np.ndarray | None]) -> tuple[str, np.ndarray | int]:
         name, label = item
-        if label is not None:
+        if label is None:
+            label = common.read_map(path(name), None, len(classes))
+        else:
             common.write_png(path(name), label)
-        if name not in labelled:
-            return 0
-        label = common.read_map(path(name), None, range(len(classes))) if label is None else label
-        return confusion(data.label(name, label), label, len(classes))
+        if args.colour:
+            common.write_png(args.out / "colour" / f"{name}.png", common.colourise(label, classes))
+        return name, confusion(data.label(name, label), label, len(classes)) if name in labelled else 0
 
-    matrices = tqdm(common.prefetch(store, predictions(), args.workers), args.out.name, len(data.names), unit="image")
-    matrix = sum(matrices, np.zeros((len(classes), len(classes)), np.int64))
+    names, counts = common.mine(data.names), np.zeros((len(words), len(classes), len(classes)), np.int64)
+    stored = common.prefetch(store, starmap(segment, common.prefetch(read, names, args.workers)), args.workers)
+    for name, matrix in common.progress(stored, args.out.name, len(names)):
+        counts[words.index(data.subdomain(name))] += matrix
+    counts = common.total(torch.from_numpy(counts).to(device)).cpu().numpy()
 
-    rows = []
-    for name in common.spread(data.names):
-        maps = [common.read_map(path(name), None, range(len(classes)))]
-        if labelled:
-            maps.append(data.label(name) if name in labelled else np.full_like(maps[0], IGNORE))
-        rows.append([data.image(name), *(common.colourise(m, classes) for m in maps)])
-    common.write_grid(args.out / "preview.png", rows)
-    if matrix.any():
-        metrics = scores(matrix, classes) | {"dataset": data.name, "split": data.split, "frames": len(labelled)}
-        common.write_text(args.out / "metrics.json", json.dumps(metrics, indent=1))
-        for name, iou in metrics["per_class"].items():
-            print(f"{name:>20}  {'absent' if iou is None else f'{iou:6.2f}'}")
-        scored = sum(iou is not None for iou in metrics["per_class"].values())
-        print(f"{'mIoU':>20}  {metrics['miou']:6.2f}  on {data.name}:{data.split}, {scored} of {len(classes)} classes, "
-              f"{len(labelled)} of {len(data.names)} frames")  # fmt: skip
+    if not common.RANK:
+        common.write_text(args.out / "classes.txt", "\n".join(classes))
+        if args.model.is_file():
+            model.save(args.out / "model")
+        rows = []
+        for name in common.spread(data.names):
+            maps = [common.read_map(path(name), None, len(classes))]
+            if labelled:
+                maps.append(data.label(name) if name in labelled else np.full_like(maps[0], IGNORE))
+            rows.append([data.image(name), *(common.colourise(m, classes) for m in maps)])
+        common.write_grid(args.out / "preview.png", rows)
+        servers = [common.DATASETS[name] for name in ("cityscapes", "acdc", "darkzurich")]
+        if data.split == "test" and data.layout in servers and classes == common.CITYSCAPES:
+            write_submission(args.out, data)
+        if counts.any():
+            overall, *parts = (scores(m, classes, model.config.lacks) for m in (counts.sum(0), *counts))
+            metrics = overall | {"dataset": data.name, "split": data.split, "frames": len(labelled)}
+            metrics["per_subdomain"] = dict(zip(words, parts, strict=True)) if len(words) > 1 else {}
+            common.write_text(args.out / "metrics.json", json.dumps(metrics, indent=1))
+            report(metrics)
+        if len(labelled) < len(data.names):
+            print(f"{len(data.names) - len(labelled)} of {len(data.names)} frames have no ground truth to score")
     run.write(finished=True)
 
 

@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Step 2: the sketches H = HED(X), with the network and weights that ControlNet uses.
 
 images → OUT/edges/<name>.png (bright edges on black, at the image's size), OUT/preview.png
@@ -13,7 +14,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import common
 
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = common.Run(args, [data], data=data.fingerprint(), hed=common.digest(file))
     run.write()
     paths = {name: args.out / "edges" / f"{name}.png" for name in data.names}
-    todo = [name for name in data.names if not paths[name].exists()]
+    todo = [name for name in common.mine(data.names) if not paths[name].exists()]
 
     @torch.inference_mode()
     def sketches() -> Iterator[tuple[Path, np.ndarray]]:
@@ -86,10 +86,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             yield paths[name], (edges * 255).byte().numpy()
 
     written = common.prefetch(lambda item: common.write_png(*item), sketches(), args.workers)
-    for _ in tqdm(written, args.out.name, len(todo), unit="image"):
+    for _ in common.progress(written, args.out.name, len(todo)):
         pass
-    rows = [(data.image(name), common.read_map(paths[name], None, range(256))) for name in common.spread(data.names)]
-    common.write_grid(args.out / "preview.png", rows)
+    common.barrier()
+    if not common.RANK:
+        rows = [(data.image(name), common.read_map(paths[name], None, 256)) for name in common.spread(data.names)]
+        common.write_grid(args.out / "preview.png", rows)
     run.write(finished=True)
 
 

@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Step 3: train UDAControlNet by Eq. 2, on target images alone.
 
 target images + prior (01) + sketches (02) → OUT/init/, OUT/final/, OUT/previews/<step>.png
@@ -11,7 +12,6 @@ control sets in.
 """
 
 import argparse
-import math
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -21,7 +21,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 import common
 from common import AMOUNT, COUNT, Conditions, Dataset, InputError, Size, UDAControlNet
@@ -38,9 +37,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--subdomains", nargs="+", metavar="[FOLDER=]WORD",
         help="the prompts' weather: one WORD for all images, or one for each folder; unset: the dataset's own")
     add("--size", type=common.width_x_height, default="1344x768", help="of the resized view and the crop (paper)")
-    add("--steps", type=COUNT, default=20000, help="optimiser steps (ours: the paper says only 160 hours)")
+    common.training_flags(p, steps=20000, why="ours: the paper says only 160 hours", save_every=500)
     add("--batch", type=COUNT, default=4, help="views in one pass, resized and cropped in turn (paper)")
-    add("--accumulate", type=COUNT, default=4, help="passes in one step (paper)")
+    add("--accumulate", type=COUNT, default=4, help="passes in one step, over all processes (paper)")
     add("--lr", type=AMOUNT, default=1e-5, help="of the control branch and RCF (paper)")
     add("--decoder-lr", type=AMOUNT, default=5e-6, help="of the UNet's decoder (paper)")
     add("--weight-decay", type=AMOUNT, default=0.01, help="(ControlNet)")
@@ -52,8 +51,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--preview-every", type=COUNT, default=500, help="steps between previews")
     add("--preview-steps", type=COUNT, default=20, help="DDIM steps of a preview")
     add("--preview-guidance", type=AMOUNT, default=9, help="guidance of a preview")
-    add("--seed", type=int, default=0, help="of RCF's weights, the data and the noise")
-    add("--save-every", type=COUNT, default=500, help="steps between checkpoints")
     return p.parse_args(argv)
 
 
@@ -66,21 +63,23 @@ class View(NamedTuple):
     x: np.ndarray  # image (H, W, 3)
     y: np.ndarray  # prior (H, W)
     h: np.ndarray  # sketch (H, W)
+    seed: int  # of its time step and noise, in whichever pass or process it lands
 
 
-def views(data: Dataset, conditions: Conditions, name: str, size: Size, rng: np.random.Generator) -> tuple[View, View]:
+def views(data: Dataset, conditions: Conditions, name: str, size: Size, seed: int) -> tuple[View, View]:
     """The whole frame resized to `size`, and a random crop of that size at full resolution."""
-    x = data.image(name)
+    x, rng = data.image(name), np.random.default_rng(seed)
     y, h = conditions.read(name, x)
 
-    def at(size: Size) -> tuple[np.ndarray, ...]:
+    def at(size: Size) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return common.resize_smooth(x, size), common.resize_label(y, size), common.resize_smooth(h, size)
 
     grow = max(1, size[0] / x.shape[1], size[1] / x.shape[0])  # a frame smaller than the crop is enlarged
     full = round(x.shape[1] * grow), round(x.shape[0] * grow)
-    left, top = (rng.integers(whole - side + 1) for whole, side in zip(full, size, strict=True))
-    crops = (array[top : top + size[1], left : left + size[0]] for array in at(full))
-    return View(name, False, *at(size)), View(name, True, *crops)
+    left, top = (rng.integers(n - side + 1) for n, side in zip(full, size, strict=True))
+    whole = at(size)
+    x, y, h = (array[top : top + size[1], left : left + size[0]] for array in at(full))
+    return View(name, False, *whole, int(rng.integers(2**62))), View(name, True, x, y, h, int(rng.integers(2**62)))
 
 
 def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
@@ -105,41 +104,45 @@ def stack(batch: Sequence[View], device: torch.device) -> list[Tensor]:
 # ---------------------------------------------------------------------------------------------------------- The method
 
 
-def diffusion_loss(net: UDAControlNet, x: Tensor, y: Tensor, h: Tensor, prompts: Sequence[str]) -> Tensor:
-    """Eq. 2. x: (B, H, W, 3), y and h: (B, H, W), all uint8."""
+def diffusion_loss(net: UDAControlNet, batch: Sequence[View], prompts: Sequence[str]) -> Tensor:
+    """Eq. 2."""
+    x, y, h = stack(batch, net.unet.device)  # (B, H, W, 3), (B, H, W), (B, H, W)
+    rngs = [torch.Generator(x.device).manual_seed(view.seed) for view in batch]
     with torch.no_grad():
         pixels = (x.movedim(3, 1) / 127.5 - 1).to(net.vae.dtype)
-        z_0 = net.vae.encode(pixels).latent_dist.sample().float() * net.vae.config.scaling_factor
+        z_0 = net.vae.encode(pixels).latent_dist.sample(rngs).float() * net.vae.config.scaling_factor
         c_p = net.embed(prompts)
-    tau = torch.randint(net.scheduler.config.num_train_timesteps, (len(x),), device=x.device)
-    epsilon = torch.randn_like(z_0)
+    T = net.scheduler.config.num_train_timesteps
+    tau = torch.stack([torch.randint(T, (), generator=rng, device=x.device) for rng in rngs])
+    epsilon = torch.stack([torch.randn(z_0.shape[1:], generator=rng, device=x.device) for rng in rngs])
     z_tau = net.scheduler.add_noise(z_0, epsilon, tau)
     if net.scheduler.config.prediction_type == "v_prediction":
         epsilon = net.scheduler.get_velocity(z_0, epsilon, tau)
     return F.mse_loss(net(z_tau, tau, c_p, net.rcf(y, h)), epsilon)
 
 
-def preview(path: Path, net: UDAControlNet, batch: Sequence[View], prompts: list[str], args: argparse.Namespace) -> None:
+def preview(net: UDAControlNet, batch: list[View], prompts: list[str], args: argparse.Namespace) -> list[list[np.ndarray]]:
     rows = []
     for seed, (view, prompt) in enumerate(zip(batch, prompts, strict=True)):
         _, y, h = stack([view], net.unet.device)
         sample = net.sample([prompt], y, h, [seed], args.preview_steps, args.preview_guidance)[0]
-        rows.append((view.x, common.colourise(view.y, net.classes), view.h, sample.clamp(0, 255).byte().cpu().numpy()))
-    common.write_grid(path, rows)
-    common.write_text(path.with_name("prompts.txt"), "\n".join(prompts))
+        rows.append([view.x, common.colourise(view.y, net.classes), view.h, sample.clamp(0, 255).byte().cpu().numpy()])
+    common.write_text(args.out / "previews" / "prompts.txt", "\n".join(prompts))
+    return rows
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    device, dtype = common.hardware(args.precision)
-    torch.backends.cudnn.benchmark = True  # every view has the same shape
-    torch.manual_seed(args.seed)
+    device, dtype, scaler = common.start_training(args)
     data = Dataset(args.target)
     conditions, words = Conditions(data, args.prior, args.edges), subdomains(data, args.subdomains)
     args.sd, args.captioner = common.model_name(args.sd), common.model_name(args.captioner)
     config = {"sd": args.sd, "captioner": args.captioner, "classes": conditions.classes, "size": args.size,
               "subdomains": sorted(set(words.values()))}  # fmt: skip
-    print("sub-domains:", ", ".join(config["subdomains"]))
+    common.say("sub-domains:", ", ".join(config["subdomains"]))
+    per_step = args.batch * args.accumulate
+    if per_step % common.WORLD:
+        raise InputError(f"--batch × --accumulate is global, so it must be a multiple of the {common.WORLD} processes")
     run = common.Run(args, [data], target=data.fingerprint(), **conditions.fingerprints)
 
     net = common.place(UDAControlNet(args.sd, conditions.classes), device)
@@ -153,16 +156,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     rates = args.lr, args.decoder_lr
     groups = [{"params": net.control.parameters()}, {"params": net.decoder.parameters()}]
     optimiser = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
-    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    parts = {"model": net.tuned, "optimiser": optimiser, "scaler": scaler}
-    run.resume(parts)
+    run.resume({"model": net.tuned, "optimiser": optimiser, "scaler": scaler})
 
     # A resized view never changes, so it is captioned once. This pass also finds bad files before training starts.
     def resized(name: str) -> View:
-        return views(data, conditions, name, args.size, np.random.default_rng(0))[0]
+        return views(data, conditions, name, args.size, 0)[0]
 
-    whole_captions, per_step = {}, args.batch * args.accumulate
-    wholes = iter(tqdm(common.prefetch(resized, data.names, args.workers), "captions", len(data.names)))
+    whole_captions = {}
+    wholes = iter(common.progress(common.prefetch(resized, data.names, args.workers), "captions", len(data.names)))
     while chunk := list(islice(wholes, per_step)):
         for view, caption in zip(chunk, captioner([view.x for view in chunk]), strict=True):
             whole_captions[view.name] = caption
@@ -170,10 +171,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     shown = [resized(name) for name in common.spread(data.names)]
     shown_prompts = [net.prompt(words[view.name], whole_captions[view.name], view.y) for view in shown]
 
-    def load(rng: np.random.Generator) -> list[View]:
-        picked = rng.choice(len(data.names), math.ceil(per_step / 2), replace=per_step > 2 * len(data.names))
-        batch = [view for i in picked for view in views(data, conditions, data.names[i], args.size, rng)]
-        return batch[rng.integers(2) :][:per_step] if per_step % 2 else batch  # an odd batch drops either kind
+    def load(_: int, rng: np.random.Generator) -> list[View]:
+        """This process's views of one step. Both views of a frame are in it, unless the count is odd."""
+        frames = per_step // 2 + 1
+        picked, seeds = rng.choice(len(data.names), frames, frames > len(data.names)), rng.integers(2**62, size=frames)
+        wanted = common.mine(np.arange(per_step) + rng.integers(1 + per_step % 2))
+        pairs = {i: views(data, conditions, data.names[picked[i]], args.size, seeds[i]) for i in set(wanted // 2)}
+        return [pairs[v // 2][v % 2] for v in wanted]
 
     init_step = min(max(round(args.init_epochs * 2 * len(data.names) / per_step), 1), args.steps)
     for t, batch, rng in run.steps(load):
@@ -181,29 +185,27 @@ def main(argv: Sequence[str] | None = None) -> None:
         crop_captions = iter(captioner(crops) if crops else ())  # before the passes, which then never wait for the host
         captions = [next(crop_captions) if view.cropped else whole_captions[view.name] for view in batch]
         prompts = [net.prompt(words[view.name], caption, view.y) for view, caption in zip(batch, captions, strict=True)]
-        prompts = ["" if rng.random() < args.prompt_dropout else prompt for prompt in prompts]
+        prompts = ["" if u < args.prompt_dropout else p for u, p in zip(common.mine(rng.random(per_step)), prompts, strict=True)]
         for group, rate in zip(optimiser.param_groups, rates, strict=True):
-            group["lr"] = rate * min(1, (args.steps - t) / max(args.decay * args.steps, 1))
+            group["lr"] = rate * common.decay(t, args)
         total = torch.zeros((), device=device)
-        for i in range(0, per_step, args.batch):
-            x, y, h = stack(batch[i : i + args.batch], device)
+        for i in range(0, len(batch), args.batch):
+            part = slice(i, i + args.batch)
             with common.autocast(device, dtype):
-                loss = diffusion_loss(net, x, y, h, prompts[i : i + args.batch]) / args.accumulate
+                loss = diffusion_loss(net, batch[part], prompts[part]) * len(batch[part]) / len(batch)
             scaler.scale(loss).backward()
             total += loss.detach()
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
+        run.update(scaler, optimiser)
         run.log(t + 1, {"diffusion": total}, now=t + 1 == init_step)
         if t + 1 == init_step:
             common.save_model(args.out / "init", "UDAControlNet", config, net.tuned.state_dict())
-        if run.due(t + 1, args.preview_every):
+        if run.due(t + 1, args.preview_every) and not common.RANK:
             with common.autocast(device, dtype):
-                preview(args.out / "previews" / f"{t + 1:06}.png", net, shown, shown_prompts, args)
+                run.show(t + 1, f"previews/{t + 1:06}.png", preview(net, shown, shown_prompts, args))
         if run.due(t + 1, args.save_every):
-            run.save(t + 1, parts)
+            run.save(t + 1)
     common.save_model(args.out / "final", "UDAControlNet", config, net.tuned.state_dict())
-    print(f"{net.captions_cut} captions were shortened to fit CLIP")
+    common.say(f"{net.captions_cut} captions were shortened to fit CLIP")
     run.write(finished=True, subdomains=config["subdomains"])
 
 

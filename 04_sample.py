@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Step 4: draw pseudo target data, from source labels (Eq. 3) or from the target prior (Eq. 4).
 
 UDAControlNet + labels + sketches → a plain folder: OUT/images/, OUT/classes.txt, OUT/prompts/, OUT/preview.png, and for
@@ -14,14 +15,12 @@ frame, the label condition, the sketch, the drawing.
 
 import argparse
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import common
 from common import COUNT, IGNORE, Conditions, Dataset, Size, UDAControlNet
@@ -41,7 +40,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="WxH to draw at; unset: as many pixels as 03 trained on, in each frame's own aspect ratio (ours)")
     add("--ddim-steps", type=COUNT, default=20, help="(ours: ControlNet's demo)")
     add("--guidance", type=common.AMOUNT, default=9, help="against the empty prompt; 1 is none (ours: ControlNet's demo)")
-    add("--batch", type=COUNT, default=4, help="images drawn at once")
     add("--seed", type=int, default=0, help="with a frame's name, gives its noise and sub-domain")
     add("--sd", help="where the diffusion model is now, if it has moved since 03")
     add("--captioner", help="BLIP, by hub id or folder; unset: 03's")
@@ -62,12 +60,6 @@ def drawing_size(frame: Size, trained: Size, grid: int) -> Size:
     return max(round(frame[0] * scale / grid), 1) * grid, max(round(frame[1] * scale / grid), 1) * grid
 
 
-def batches(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
-    for _, alike in groupby(frames, lambda frame: frame.y.shape):
-        while batch := list(islice(alike, size)):
-            yield batch
-
-
 def usable(drawing: np.ndarray) -> bool:
     """Not blank, and finite. Beside a real label, such an image would poison the training."""
     return bool(np.isfinite(drawing).all() and drawing[::2, ::2].clip(0, 255).std((0, 1), np.float64).max() >= 1)
@@ -76,7 +68,7 @@ def usable(drawing: np.ndarray) -> bool:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     device, dtype = common.hardware(args.precision)
-    data = Dataset(args.source or args.target)
+    data = Dataset(args.source).keep_labelled() if args.source else Dataset(args.target)
     conditions = Conditions(data, args.prior, args.edges)
     config, weights = common.load_model(args.controlnet, "final", "UDAControlNet")
     classes, words = tuple(config["classes"]), args.subdomains or config["subdomains"]
@@ -86,10 +78,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise common.InputError(f"{args.controlnet} knows {config['subdomains']}, not {sorted(unknown)}")
     if args.source:
         data.expect(classes)
+        data.survey(args.workers, labels=True)
     run = common.Run(
         args, [data], **{"source" if args.source else "target": data.fingerprint(labels=bool(args.source))},
-        controlnet=common.digest(common.model_folder(args.controlnet, "final") / "model.safetensors"),
-        sd=None, batch=None, **conditions.fingerprints,
+        controlnet=common.model_digest(args.controlnet, "final"),
+        sd=None, **conditions.fingerprints,
     )  # fmt: skip
     net = UDAControlNet(args.sd or config["sd"], classes)
     with common.reading(args.controlnet):
@@ -98,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     net = common.place(net, device).to(dtype).eval()
     net.check_size(args.size or config["size"])
     captioner = common.Captioner(args.captioner or config["captioner"], device, dtype)
-    run.write(training_size=data.size)
+    run.write(training_size=data.size, lacks=data.lacks)
 
     def path(folder: str, name: str, suffix: str = ".png") -> Path:
         return args.out / folder / (name + suffix)
@@ -111,12 +104,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         size = args.size or drawing_size((x.shape[1], x.shape[0]), config["size"], net.grid)
         return Frame(name, x, label, common.resize_label(y, size), common.resize_smooth(h, size))
 
-    def draw(batch: list[Frame]) -> Iterable[tuple[Frame, str, np.ndarray]]:
-        seeds, captions = [common.seed_of(args.seed, frame.name) for frame in batch], captioner([f.x for f in batch])
-        prompts = [net.prompt(words[s % len(words)], c, f.label) for s, c, f in zip(seeds, captions, batch, strict=True)]
-        y, h = common.to_device([f.y for f in batch], device), common.to_device([f.h for f in batch], device)
-        drawings = net.sample(prompts, y, h, seeds, args.ddim_steps, args.guidance)
-        return zip(batch, prompts, drawings.cpu().numpy(), strict=True)
+    def draw(frame: Frame) -> tuple[Frame, str, np.ndarray]:
+        """One at a time: a frame of the paper's size fills a GPU, and its result then depends on no other frame."""
+        seed = common.seed_of(args.seed, frame.name)
+        prompt = net.prompt(words[seed % len(words)], captioner([frame.x])[0], frame.label)
+        y, h = common.to_device(frame.y[None], device), common.to_device(frame.h[None], device)
+        return frame, prompt, net.sample([prompt], y, h, [seed], args.ddim_steps, args.guidance)[0].cpu().numpy()
 
     def save(item: tuple[Frame, str, np.ndarray]) -> bool:
         frame, prompt, drawing = item
@@ -129,17 +122,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         common.write_png(path("images", frame.name), image)  # last: an image that exists marks a finished frame
         return True
 
-    todo = [name for name in data.names if not path("images", name).exists()]
-    drawn = (item for batch in batches(common.prefetch(read, todo, args.workers), args.batch) for item in draw(batch))
-    rejected = len(todo) - sum(tqdm(common.prefetch(save, drawn, args.workers), args.out.name, len(todo), unit="image"))
-    print(f"{rejected} blank or non-finite images were rejected; {net.captions_cut} captions were shortened to fit CLIP")
+    todo = [name for name in common.mine(data.names) if not path("images", name).exists()]
+    saved = common.prefetch(save, map(draw, common.prefetch(read, todo, args.workers)), args.workers)
+    counts = [len(todo) - sum(common.progress(saved, args.out.name, len(todo))), net.captions_cut]
+    rejected, cut = common.total(torch.tensor(counts, device=device)).tolist()
+    common.say(f"{rejected} blank or non-finite images were rejected; {cut} captions were shortened to fit CLIP")
     if rejected == len(data.names):
         raise common.InputError("every image was blank or not finite; check 03's previews, or try --precision fp32")
-    common.write_text(args.out / "classes.txt", "\n".join(classes))
+    if not common.RANK:
+        common.write_text(args.out / "classes.txt", "\n".join(classes))
+        shown = map(read, common.spread([name for name in data.names if path("images", name).exists()]))
+        rows = [(f.x, common.colourise(f.y, classes), f.h, np.array(common.decode(path("images", f.name)))) for f in shown]
+        common.write_grid(args.out / "preview.png", rows)
     run.write(finished=True, rejected=rejected)
-    made = Dataset(str(args.out))
-    shown = map(read, common.spread(made.names))
-    common.write_grid(args.out / "preview.png", [(f.x, common.colourise(f.y, classes), f.h, made.image(f.name)) for f in shown])
 
 
 if __name__ == "__main__":

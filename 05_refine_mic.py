@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Step 5: train MIC, and refine it on generated data with L^UDA = L^base + Eq. 5.
 
 labelled source [+ target images] [+ folders from 04] → OUT/model/, OUT/preview.png
@@ -14,21 +15,19 @@ The preview's columns: source, its label and prediction; target and its predicti
 import argparse
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import common
-from common import AMOUNT, COUNT, IGNORE, SHARE, Backbone, Dataset, InputError, Prediction, Segmentor, segmentation_loss
+from common import AMOUNT, COUNT, IGNORE, SHARE, Backbone, Crops, Dataset, Segmentor, mine, segmentation_loss, total
 
-# ImageNet knows things, not stuff: MIC's ten classes, then CamVid's names for them.
+# ImageNet knows things, not stuff: MIC's ten classes, then their names in CamVid and among the 7.
 THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
-          "sign", "pedestrian", "bicyclist")  # fmt: skip
+          "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
+MIT = "nvidia/mit-b5"
 TRUSTED, MARGIN = 0, 1  # regions of a target crop; its padding is IGNORE
 Batch = dict[str, tuple[np.ndarray, np.ndarray]]  # domain → images (B, H, W, 3), labels or regions (B, H, W)
 
@@ -40,16 +39,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", help="unlabelled dataset; without it there is no self-training")
     add("--pseudo-source", nargs="+", default=[], help="folders drawn from source labels, for Eq. 5")
     add("--pseudo-target", nargs="+", default=[], help="folders drawn from the target prior; they join the target")
-    add("--init", type=Path, help="segmentor to continue: a run folder or its model/")
-    add("--backbone", help="ImageNet MiT or ResNet, by hub id or folder; unset: --init's, else nvidia/mit-b5 (MIC)")
-    add("--hrda", action=argparse.BooleanOptionalAction, help="unset: as --init, else on for MiT alone")
-    add("--head-width", type=COUNT, help="unset: as --init, else 256 (MIC)")
-    add("--crop", type=COUNT, help="unset: --init's window, else 1024 with HRDA and 512 without (MIC)")
-    add("--scale", type=common.number(float, 0.01), help="of each dataset's training size; unset: as --init, else 1")
+    common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop="512 (DAFormer)")
     add("--setting", choices=["acdc", "gta"], default="acdc",
         help="MIC's two recipes. acdc masks source and target; gta masks jittered targets and distrusts their margins")
-    add("--steps", type=COUNT, default=40000, help="MIC's; ours for refinement")
-    add("--batch", type=COUNT, default=2, help="images from each domain (MIC)")
+    common.training_flags(p, steps=40000, why="MIC; for refinement, ours", save_every=1000)
+    add("--batch", type=COUNT, default=2, help="images from each domain, over all processes (MIC)")
     add("--lr", type=AMOUNT, default=6e-5, help="of the backbone (paper)")
     add("--head-lr-factor", type=AMOUNT, default=10, help="(MIC)")
     add("--weight-decay", type=AMOUNT, default=0.01, help="(MIC)")
@@ -64,8 +58,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--mask-blocks", type=COUNT, default=16, help="along a crop's side: 64 px at crop 1024 (MIC)")
     add("--lambda", dest="lam", type=AMOUNT, default=0.968,
         help="Eq. 5 drops a label contradicted with this confidence; above 1 it drops none (ours: MIC's threshold)")
-    add("--seed", type=int, default=0, help="of the head's weights, the data and the augmentation")
-    add("--save-every", type=COUNT, default=1000, help="steps between checkpoints and previews")
     args = p.parse_args(argv)
     if args.pseudo_target and not args.target:
         p.error("--pseudo-target joins the target set, so it needs --target")
@@ -75,51 +67,34 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 # ---------------------------------------------------------------------------------------------------------------- Data
 
 
-class Crops:
-    """Random crops and flips of datasets at their training size. This class draws targets, and reads no labels."""
+class TargetCrops(Crops):
+    """Comes with a map of regions in place of labels. In MIC's GTA setting, the target's margins are not trusted."""
 
-    def __init__(self, datasets: Sequence[Dataset], crop: int, scale: float, margins: Sequence[int] = ()) -> None:
-        self.frames = [(data, name) for data in datasets for name in data.names]
-        self.crop, self.scale, self.margins = crop, scale, margins
+    def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace) -> None:
+        super().__init__(datasets, args, labels=False)
+        self.margins = args.setting == "gta"
 
-    def box(self, image: np.ndarray, rng: np.random.Generator) -> tuple[slice, slice]:
-        top, left = (rng.integers(max(side - self.crop, 0) + 1) for side in image.shape[:2])
-        return slice(top, top + self.crop), slice(left, left + self.crop)
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        data, name = self.frames[rng.integers(len(self.frames))]
-        image = data.image(name)
-        image = common.resize(image, data.training_size(image, self.scale))
-        h, w = image.shape[:2]
-        top, bottom, side = (round(m * h / 1024) for m in self.margins or (0, 0, 0))  # given for 1024 rows
-        region, box = np.full((h, w), MARGIN, np.uint8), self.box(image, rng)
-        region[top : h - bottom, side : w - side] = TRUSTED
-        return image[box], region[box]
-
-    def batch(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        images = np.empty((size, self.crop, self.crop, 3), np.uint8)
-        labels = np.full((size, self.crop, self.crop), IGNORE, np.uint8)
-        for i in range(size):
-            (image, label), flip = self.draw(rng), rng.choice([1, -1])
-            h, w = label.shape
-            images[i, h:] = images[i, :, w:] = np.round(common.MEAN)  # zero once normalised
-            images[i, :h, :w], labels[i, :h, :w] = image[:, ::flip], label[:, ::flip]
-        return images, labels
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        image, region = super().read(index)
+        if self.margins:  # Cityscapes' rectification border and bonnet, given for 2048×1024
+            h, w = region.shape
+            top, bottom, side = round(30 * h / 1024), round(240 * h / 1024), round(30 * w / 2048)
+            region[:] = MARGIN
+            region[top : h - bottom, side : w - side] = TRUSTED
+        return image, region
 
 
 class RareClassCrops(Crops):
     """DAFormer's rare class sampling. Its pixel counts are for 2048×1024 frames and 1024² crops, and scale."""
 
-    def __init__(self, datasets: Sequence[Dataset], crop: int, scale: float, temperature: float, workers: int) -> None:
-        super().__init__(datasets, crop, scale)
-        histograms = common.prefetch(lambda f: np.bincount(f[0].label(f[1]).ravel(), minlength=256), self.frames, workers)
-        pixels = np.stack(list(tqdm(histograms, "class statistics", len(self.frames))))  # (frames, 256)
-        self.holds = pixels[:, :IGNORE] > 3000 * pixels.sum(1, keepdims=True) / (2048 * 1024)
-        self.classes = np.flatnonzero(self.holds.any(0))  # a class with no qualifying image is skipped
-        if not len(self.classes):
-            raise InputError(f"the labels of {datasets[0].spec} are void throughout")
-        f = pixels.sum(0)[self.classes] / pixels[:, :IGNORE].sum()
-        self.p = torch.from_numpy((1 - f) / temperature).softmax(0).numpy() if temperature else None
+    def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace) -> None:
+        super().__init__(datasets, args, labels=True)
+        pixels = self.pixels[:, :IGNORE]
+        self.holds = pixels > 3000 * self.pixels.sum(1, keepdims=True) / (2048 * 1024)  # (frames, classes)
+        self.classes, self.p = np.flatnonzero(self.holds.any(0)), None  # a class with no qualifying image is skipped
+        if args.rcs_temperature and len(self.classes):
+            f = pixels.sum(0)[self.classes] / pixels.sum()
+            self.p = torch.from_numpy((1 - f) / args.rcs_temperature).softmax(0).numpy()
 
     def varied_box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[tuple[slice, slice], np.ndarray]:
         """A box, redrawn until no class fills three quarters of it, and its pixels per class."""
@@ -131,19 +106,21 @@ class RareClassCrops(Crops):
         return box, pixels
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        c = rng.choice(self.classes, p=self.p)
-        data, name = self.frames[rng.choice(len(self.frames) if self.p is None else np.flatnonzero(self.holds[:, c]))]
-        image = data.image(name)
-        size = data.training_size(image, self.scale)
-        label = common.resize_label(data.label(name, image), size)
+        c = None if self.p is None else rng.choice(self.classes, p=self.p)
+        image, label = self.read(rng.choice(len(self.frames) if c is None else np.flatnonzero(self.holds[:, c])))
         for _ in range(11):
             box, pixels = self.varied_box(label, rng)
-            if self.p is None or pixels[c] > 6000 * (self.crop / 1024) ** 2:
+            if c is None or pixels[c] > 6000 * (self.crop / 1024) ** 2:
                 break
-        return common.resize(image, size)[box], label[box]
+        return image[box], label[box]
 
 
 # -------------------------------------------------------------------------------------- Augmentation, on the device
+
+
+def uniform(rng: np.random.Generator, like: Tensor, *shape: int) -> Tensor:
+    """U(0, 1) of shape (B, *shape). Drawn for the global batch, so the number of processes does not matter."""
+    return common.to_device(mine(rng.random((len(like) * common.WORLD, *shape), np.float32)), like.device)
 
 
 def scale_saturation(x: Tensor, factor: Tensor) -> Tensor:
@@ -174,30 +151,30 @@ def blur(x: Tensor, sigma: Tensor) -> Tensor:
     taps = (-0.5 * (torch.arange(-4, 5, device=x.device).view(9, 1, 1, 1, 1) / sigma) ** 2).softmax(0)
     size, x = x.shape, F.pad(x, (4, 4, 4, 4), "reflect")
     for axis in (2, 3):
-        total = x.narrow(axis, 0, size[axis]) * taps[0]
+        summed = x.narrow(axis, 0, size[axis]) * taps[0]
         for i in range(1, 9):
-            total.addcmul_(x.narrow(axis, i, size[axis]), taps[i])
-        x = total
+            summed.addcmul_(x.narrow(axis, i, size[axis]), taps[i])
+        x = summed
     return x
 
 
 def augment(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """x: RGB in 0..255. Both coins are tossed once for the batch; strengths are drawn per image."""
-    u = torch.rand(5, len(x), 1, 1, 1, device=x.device)
+    u = uniform(rng, x, 5, 1, 1, 1).transpose(0, 1)
     if rng.random() < 0.8:
         x = jitter(x.contiguous() / 255, (2 * u[:4] - 1) * strength, rng.permutation(4).tolist()) * 255
     return blur(x, 0.15 + u[4]) if rng.random() < 0.5 else x
 
 
-def class_mix_mask(y: Tensor) -> Tensor:
+def class_mix_mask(y: Tensor, rng: np.random.Generator) -> Tensor:
     """(B, H, W) bool. Each image draws half, rounded up, of the values in the whole batch, void among them."""
-    present = torch.zeros(256, dtype=torch.bool, device=y.device).index_fill_(0, y.flatten(), True)
-    rank = (torch.rand(len(y), 256, device=y.device) - 2 * present).argsort(1).argsort(1)  # present values first
+    present = total(y.new_zeros(256).index_fill_(0, y.flatten(), 1)) > 0
+    rank = (uniform(rng, y, 256) - 2 * present).argsort(1).argsort(1)  # present values first
     return (rank < (present.sum() + 1) // 2).gather(1, y.flatten(1)).view_as(y)
 
 
-def mask_blocks(x: Tensor, blocks: int, ratio: float) -> Tensor:
-    kept = torch.rand(len(x), 1, blocks, blocks, device=x.device) > ratio
+def mask_blocks(x: Tensor, blocks: int, ratio: float, rng: np.random.Generator) -> Tensor:
+    kept = uniform(rng, x, 1, blocks, blocks) > ratio
     return x * F.interpolate(kept.float(), x.shape[2:])
 
 
@@ -210,13 +187,14 @@ def feature_distance(student: Tensor, imagenet: Tensor, y: Tensor, things: Tenso
     cells = y.view(n, h, y.shape[1] // h, w, -1).transpose(2, 3).flatten(3)  # (B, h, w, pixels of a cell)
     pixels = cells.new_zeros(n, h, w, 256).scatter_add_(3, cells, cells.new_ones(()).expand_as(cells))
     mask = (pixels.index_select(3, things) >= 0.75 * cells.shape[3]).any(3)
-    return ((student.float() - imagenet.float()).norm(dim=1) * mask).sum() / mask.sum().clamp(min=1)
+    count = total(mask.sum()).clamp(min=1) / common.WORLD
+    return ((student.float() - imagenet.float()).norm(dim=1) * mask).sum() / count
 
 
 def pseudo_label(logits: Tensor, region: Tensor, tau: float) -> tuple[Tensor, Tensor, Tensor]:
     """The teacher's labels, their weights, and q: the share of confident pixels, one number for the batch."""
     confidence, y_hat = logits.softmax(1).max(1)
-    q = ((confidence >= tau) & (region != IGNORE)).sum() / (region != IGNORE).sum()
+    q = total(((confidence >= tau) & (region != IGNORE)).sum()) / total((region != IGNORE).sum())
     return y_hat, q * (region == TRUSTED), q
 
 
@@ -240,13 +218,9 @@ def losses(args: argparse.Namespace, M: Segmentor, teacher: Segmentor | None, im
         x, y = (common.to_device(array, things.device) for array in batch[domain])
         return x.movedim(3, 1).float(), y.long()
 
-    def student(x: Tensor) -> Prediction:
-        top, left = 8 * rng.integers(args.crop // 16, size=2)  # HRDA's detail crop, one for the batch
-        return M(x, (int(top), int(left)))
-
     # Source, with the feature distance in the same graph.
     x_s, y_s = tensors("source")
-    prediction = student(x := M.normalise(x_s))
+    prediction = M(x := M.normalise(x_s), M.corner(rng))
     terms = {"source": segmentation_loss(prediction, y_s)}
     if imagenet:
         terms["fd"] = args.fd_weight * feature_distance(prediction.features, imagenet(M.context(x))[-1], y_s, things)
@@ -255,7 +229,7 @@ def losses(args: argparse.Namespace, M: Segmentor, teacher: Segmentor | None, im
     # Eq. 5, on images drawn from source labels.
     if "s2t" in batch:
         x_s2t, y = tensors("s2t")
-        prediction = student(M.normalise(x_s2t))
+        prediction = M(M.normalise(x_s2t), M.corner(rng))
         y_hat_s = select_labels(prediction.logits, y, args.lam)
         kept = (y_hat_s != IGNORE).sum() / (y != IGNORE).sum().clamp(min=1)
         yield {"s2t": segmentation_loss(prediction, y_hat_s)}, {"kept": kept}
@@ -268,19 +242,20 @@ def losses(args: argparse.Namespace, M: Segmentor, teacher: Segmentor | None, im
     y_t, w_t, q = pseudo_label(teacher(M.normalise(x_t)).logits, region, args.tau)
 
     # ClassMix: half of the source's classes pasted on the target.
-    pasted = class_mix_mask(y_s)
+    pasted = class_mix_mask(y_s, rng)
     x = M.normalise(augment(torch.where(pasted[:, None], x_s, x_t), args.jitter, rng))
-    yield {"mix": segmentation_loss(student(x), torch.where(pasted, y_s, y_t), torch.where(pasted, 1, w_t))}, {"q": q}
+    y, w = torch.where(pasted, y_s, y_t), torch.where(pasted, 1, w_t)
+    yield {"mix": segmentation_loss(M(x, M.corner(rng)), y, w)}, {"q": q}
 
     # Masked image consistency.
     if args.setting == "gta":
         x, y, w = augment(x_t, args.jitter, rng), y_t, w_t
-    else:
-        n = len(x_s) // 2
+    else:  # the first half of the global batch is source, the rest target
+        n = sum(i < args.batch // 2 for i in mine(range(args.batch)))
         pairs = (x_s, x_t), (y_s, y_t), (torch.ones_like(w_t), w_t)
-        x, y, w = (torch.cat([source[:n], target[: len(target) - n]]) for source, target in pairs)
-    x = mask_blocks(M.normalise(x), args.mask_blocks, args.mask_ratio)
-    yield {"masked": segmentation_loss(student(x), y, w)}, {}
+        x, y, w = (torch.cat([source[:n], target[n:]]) for source, target in pairs)
+    x = mask_blocks(M.normalise(x), args.mask_blocks, args.mask_ratio, rng)
+    yield {"masked": segmentation_loss(M(x, M.corner(rng)), y, w)}, {}
 
 
 def make_teacher(M: Segmentor) -> Segmentor:
@@ -310,38 +285,23 @@ def schedule(t: int, steps: int, warmup: float) -> float:
 # ------------------------------------------------------------------------------------------------------------ The loop
 
 
-def build(args: argparse.Namespace, source: Dataset) -> tuple[Segmentor, Backbone | None, list[int]]:
-    """The student, the frozen ImageNet backbone and its classes. Fills in the flags left unset."""
-    init = Segmentor.load(args.init) if args.init else None
-    classes = init.config.classes if init else source.classes or common.CITYSCAPES
-    if not source.classes:
-        print(f"{source.spec} has no classes.txt, so its ids are read as: {', '.join(classes)}")
-    if unknown := set(args.fd_classes or ()) - set(classes):
-        raise InputError(f"--fd-classes {sorted(unknown)} are not among {list(classes)}")
-    things = [c for c, name in enumerate(classes) if name in (args.fd_classes or THINGS) and args.fd_weight]
-    print("feature distance on:", ", ".join(classes[c] for c in things) or "no class (see --fd-classes)")
-    args.backbone = common.model_name(args.backbone or (init.config.pretrained if init else "nvidia/mit-b5"))
-    if init:
-        M, imagenet = init, Backbone.pretrained(args.backbone) if things else None
-        if imagenet and imagenet.shape != M.config.backbone:
-            raise InputError(f"{args.backbone} is not the backbone of {args.init}; name its own with --backbone")
-        if args.hrda not in (None, M.config.hrda) or args.head_width not in (None, M.config.width):
-            raise InputError(f"--hrda and --head-width cannot change the architecture of {args.init}")
-    else:
-        backbone, width = Backbone.pretrained(args.backbone), args.head_width or 256
-        hrda = backbone.shape["type"] == "mit" if args.hrda is None else args.hrda
-        config = common.SegmentorConfig(classes, backbone.shape, args.backbone, width, width, hrda, scale=1, window=0)
-        M, imagenet = Segmentor(config, backbone), copy.deepcopy(backbone) if things else None
-    args.hrda, args.head_width, args.scale = M.config.hrda, M.config.width, args.scale or M.config.scale
-    args.crop, cell = args.crop or M.config.window or (1024 if args.hrda else 512), 64 if args.hrda else 32
-    if args.crop % cell:
-        raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
-    M.config = replace(M.config, pretrained=args.backbone, scale=args.scale, window=args.crop if args.hrda else 0)
-    return M, imagenet, things
+def imagenet_things(args: argparse.Namespace, M: Segmentor) -> tuple[Backbone | None, list[int]]:
+    """The frozen backbone of the feature distance, and the classes that it holds for."""
+    config = M.config
+    if unknown := set(args.fd_classes or ()) - set(config.classes):
+        raise common.InputError(f"--fd-classes {sorted(unknown)} are not among {list(config.classes)}")
+    things = [c for c, name in enumerate(config.classes) if name in (args.fd_classes or THINGS) and args.fd_weight]
+    common.say("feature distance on:", ", ".join(config.classes[c] for c in things) or "no class (see --fd-classes)")
+    if not things:
+        return None, things
+    imagenet = Backbone.pretrained(config.pretrained) if args.init else copy.deepcopy(M.backbone)
+    if imagenet.shape != config.backbone:
+        raise common.InputError(f"{config.pretrained} is not the backbone of {args.init}; name its own with --backbone")
+    return imagenet.dilate(config.stride).eval().requires_grad_(False), things
 
 
 @torch.no_grad()
-def preview(path: Path, M: Segmentor, batch: Batch, lam: float) -> None:
+def preview(M: Segmentor, batch: Batch, lam: float) -> list[tuple[np.ndarray, ...]]:
     columns = []
     M.eval()
     for domain, (x, y) in batch.items():
@@ -350,42 +310,36 @@ def preview(path: Path, M: Segmentor, batch: Batch, lam: float) -> None:
                 "s2t": [select_labels(logits, torch.from_numpy(y[:4]).long(), lam)]}[domain]  # fmt: skip
         columns += [x[:4], *(common.colourise(np.asarray(m[:4]), M.config.classes) for m in maps)]
     M.train()
-    common.write_grid(path, list(zip(*columns, strict=True)))
+    return list(zip(*columns, strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    device, dtype = common.hardware(args.precision)
-    torch.backends.cudnn.benchmark = True  # every crop has the same shape
-    torch.manual_seed(args.seed)
-    source, target = Dataset(args.source), [Dataset(args.target)] if args.target else []
-    s2t, generated = [Dataset(s) for s in args.pseudo_source], [Dataset(s) for s in args.pseudo_target]
-    M, imagenet, thing_ids = build(args, source)
+    device, dtype, scaler = common.start_training(args)
+    source, target = Dataset(args.source).keep_labelled(), [Dataset(args.target)] if args.target else []
+    s2t, generated = [Dataset(s).keep_labelled() for s in args.pseudo_source], [Dataset(s) for s in args.pseudo_target]
+    M = common.build_segmentor(args, source, MIT, "daformer", crop=512)
+    imagenet, thing_ids = imagenet_things(args, M)
     for data in (source, *s2t):
         data.expect(M.config.classes)
     run = common.Run(
-        args, [source, *target, *s2t, *generated], source=source.fingerprint(labels=True),
-        target=[d.fingerprint() for d in target], pseudo_source=[d.fingerprint(labels=True) for d in s2t],
-        pseudo_target=[d.fingerprint() for d in generated],
-        init=args.init and common.digest(common.model_folder(args.init, "model") / "model.safetensors"),
+        args, [source, *target, *s2t, *generated], init=common.model_digest(args.init),
+        source=source.fingerprint(labels=True), pseudo_source=[data.fingerprint(labels=True) for data in s2t],
+        target=[data.fingerprint() for data in target], pseudo_target=[data.fingerprint() for data in generated],
     )  # fmt: skip
 
-    crops: dict[str, Crops] = {"source": RareClassCrops([source], args.crop, args.scale, args.rcs_temperature, args.workers)}
+    crops: dict[str, Crops] = {"source": RareClassCrops([source], args)}
     if target:
-        margins = (30, 240, 30) if args.setting == "gta" else ()  # Cityscapes' rectification border and bonnet
-        crops["target"] = Crops(target + generated, args.crop, args.scale, margins)
+        crops["target"] = TargetCrops(target + generated, args)
     if s2t:
-        crops["s2t"] = RareClassCrops(s2t, args.crop, args.scale, args.rcs_temperature, args.workers)
+        crops["s2t"] = RareClassCrops(s2t, args)
 
-    M = common.place(M, device).train()
-    teacher = make_teacher(M) if target else None
-    imagenet = imagenet and common.place(imagenet, device).eval().requires_grad_(False)
+    M, imagenet = common.place(M, device).train(), imagenet and common.place(imagenet, device)
+    teacher, optimiser = make_teacher(M) if target else None, make_optimiser(M, args)
     things = torch.tensor(thing_ids, dtype=torch.long, device=device)
-    optimiser, scaler = make_optimiser(M, args), torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    parts = {"model": M, "optimiser": optimiser, "scaler": scaler} | ({"teacher": teacher} if teacher else {})
-    run.resume(parts)
+    run.resume({"model": M, "optimiser": optimiser, "scaler": scaler} | ({"teacher": teacher} if teacher else {}))
 
-    for t, batch, rng in run.steps(lambda rng: {domain: c.batch(args.batch, rng) for domain, c in crops.items()}):
+    for t, batch, rng in run.steps(lambda _, rng: {domain: c.batch(rng) for domain, c in crops.items()}):
         for group in optimiser.param_groups:
             group["lr"] = args.lr * group["factor"] * schedule(t, args.steps, args.warmup * args.steps)
         if teacher:
@@ -396,14 +350,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 with torch.autocast(device.type, enabled=False):
                     scaler.scale(torch.stack([*terms.values()]).sum()).backward()
                 logged |= terms | statistics
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
+        run.update(scaler, optimiser)
         run.log(t + 1, logged)
         if run.due(t + 1, args.save_every):
-            run.save(t + 1, parts)
-            with common.autocast(device, dtype):
-                preview(args.out / "preview.png", M, batch, args.lam)
+            if not common.RANK:
+                with common.autocast(device, dtype):
+                    run.show(t + 1, "preview.png", preview(M, batch, args.lam))
+            run.save(t + 1)
     M.save(args.out / "model")  # the last student: choosing a better one would take target labels
     run.write(finished=True)
 

@@ -1,9 +1,10 @@
-"""What two or more scripts need: datasets, the segmentor, losses, UDAControlNet with its RCF, and run folders.
+"""What two or more scripts need: datasets, the segmentor, losses, RCF and TAD, run folders and processes.
 
-transformers, diffusers and torchvision are imported where they are used: each takes seconds to load.
+transformers, diffusers, torchvision and TensorBoard are imported where they are used: each takes seconds to load.
 """
 
 import argparse
+import atexit
 import ctypes
 import hashlib
 import json
@@ -11,11 +12,15 @@ import math
 import os
 import platform
 import re
+import subprocess
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from importlib import metadata
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -23,9 +28,10 @@ from typing import Any, NamedTuple, TypeVar
 import cv2
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -36,6 +42,9 @@ Module = TypeVar("Module", bound=nn.Module)
 Size = tuple[int, int]  # width, height
 FORMAT = 1  # of models, checkpoints and stage folders
 IGNORE = 255
+MAX_PIXELS = 80_000_000  # in one image or mask
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+Image.MAX_IMAGE_PIXELS = None  # `decode` has the lower limit, and the clearer message
 
 
 class InputError(SystemExit):
@@ -58,47 +67,103 @@ def reading(what: object) -> Iterator[None]:
 
 CITYSCAPES = ("road", "sidewalk", "building", "wall", "fence", "pole", "traffic light", "traffic sign", "vegetation",
               "terrain", "sky", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")  # fmt: skip
+SEVEN = ("flat", "construction", "object", "nature", "sky", "human", "vehicle")
+CLASS_SETS = {19: CITYSCAPES, 7: SEVEN}
 CAMVID = ("sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist")
 COLOURS = dict(zip(CITYSCAPES, ["804080", "f423e8", "464646", "66669c", "be9999", "999999", "faaa1e", "dcdc00",
                                 "6b8e23", "98fb98", "4682b4", "dc143c", "ff0000", "00008e", "000046", "003c64",
                                 "005064", "0000e6", "770b20"], strict=True))  # fmt: skip
-COLOURS |= {"pavement": "f423e8", "tree": "6b8e23", "sign": "dcdc00", "pedestrian": "dc143c", "bicyclist": "ff0000"}
+COLOURS |= {"pavement": "f423e8", "tree": "6b8e23", "sign": "dcdc00", "pedestrian": "dc143c", "bicyclist": "ff0000",
+            "flat": "804080", "construction": "464646", "object": "dcdc00", "nature": "6b8e23", "human": "dc143c",
+            "vehicle": "00008e"}  # fmt: skip
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # ImageNet's, in RGB
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A dataset as downloaded. A frame's name is its path below `images`, without the extension."""
+    """A dataset as downloaded. A frame's name is its path below the image folder, without the extension."""
 
-    images: str
-    pattern: str
-    labels: str
-    endings: tuple[str, str]  # of an image's name, and of its label's
+    places: Sequence[str]  # "image folder | pattern | label folder | label ending"; the first that is there serves
     size: Size  # frames are scaled to fit this for training
-    classes: tuple[str, ...] = CITYSCAPES
-    raw_ids: Sequence[int] = range(19)  # the id of each class in the label files
-    void_ids: Sequence[int] = (IGNORE,)  # the other ids that may occur
+    ids: dict[tuple[str, ...], str]  # class set → the raw ids of each class, as in "7,8 11-13"
+    void: Sequence[int]  # other ids that may occur; any further one is an error
+    splits: Sequence[str] = ("train", "val", "test")  # NAME, or NAME=FOLDER, or NAME=FOLDER/PATTERN
     subdomains: dict[str, str] = field(default_factory=dict)  # how a name starts → prompt word
-    splits: dict[str, tuple[str, str]] = field(default_factory=dict)  # extra split → folder, pattern
+    broken: Sequence[str] = ()  # frames that are skipped
+    lacks: Sequence[str] = ()  # classes that a model trained on it is not scored on
+    channel: int | None = None  # OpenCV's index of the channel with the ids, if there are several
 
 
+# The 7-class tables are MTAF's. They cannot be derived from the 19 classes.
 LABEL_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
+RAW_19 = " ".join(map(str, LABEL_IDS))
+TRAIN_IDS = {CITYSCAPES: " ".join(map(str, range(19))), SEVEN: "0,1 2-4 5-7 8,9 10 11,12 13-18"}
+IDD_NAMES = ("road,parking,drivable fallback,sidewalk,rail track,non-drivable fallback,person,animal,rider,motorcycle,"
+             "bicycle,autorickshaw,car,truck,bus,caravan,trailer,train,vehicle fallback,curb,wall,fence,guard rail,"
+             "billboard,traffic sign,traffic light,pole,polegroup,obs-str-bar-fallback,building,bridge,tunnel,"
+             "vegetation,sky,fallback background,unlabeled,ego vehicle,rectification border,out of roi,license plate"
+             ).split(",")  # fmt: skip
 DATASETS = {
-    "cityscapes": Layout("leftImg8bit/{split}", "*/*_leftImg8bit.png", "gtFine/{split}",
-                         ("_leftImg8bit", "_gtFine_labelIds"), (2048, 1024), raw_ids=LABEL_IDS, void_ids=range(34)),
-    "acdc": Layout("rgb_anon", "*/{split}/*/*_rgb_anon.png", "gt", ("_rgb_anon", "_gt_labelTrainIds"), (1920, 1080),
-                   subdomains={"fog": "foggy", "night": "night", "rain": "rainy", "snow": "snowy"}),
-    "darkzurich": Layout("rgb_anon/{split}", "night/*/*_rgb_anon.png", "gt/{split}",
-                         ("_rgb_anon", "_gt_labelTrainIds"), (1920, 1080), subdomains={"night": "night"}),
-    "camvid": Layout("{split}", "*", "{split}annot", ("", ""), (480, 360), CAMVID, range(11), (11,),
-                     subdomains={"0001TP": "dusk", "": "day"},
-                     splits={"day": ("train", "00[01]6*"), "dusk": ("train", "0001TP*"),
-                             "day-test": ("test", "Seq05VD*"), "dusk-test": ("test", "0001TP*")}),
+    "cityscapes": Layout(
+        ["leftImg8bit/{split} | */*_leftImg8bit.* | gtFine/{split} | _gtFine_labelIds.png"], (2048, 1024),
+        {CITYSCAPES: RAW_19, SEVEN: "7,8 11-13 17,19,20 21,22 23 24,25 26-33"}, range(34)),
+    "acdc": Layout(
+        ["rgb_anon | */{split}/*/*_rgb_anon.* | gt | _gt_labelTrainIds.png",
+         "rgb_anon | {split}/**/*_rgb_anon.* | gt | _gt_labelTrainIds.png"], (1920, 1080), TRAIN_IDS, [IGNORE],
+        subdomains={"fog": "foggy", "night": "night", "rain": "rainy", "snow": "snowy", "": "adverse weather"}),
+    "darkzurich": Layout(
+        ["rgb_anon/{split} | night/*/*_rgb_anon.* | gt/{split} | _gt_labelTrainIds.png"], (1920, 1080),
+        TRAIN_IDS, [IGNORE], subdomains={"": "night"}),
+    "nighttimedriving": Layout(
+        ["leftImg8bit/test | night/*_leftImg8bit.* | gtCoarse_daytime_trainvaltest/test | _gtCoarse_labelTrainIds.png"],
+        (1920, 1080), TRAIN_IDS, [IGNORE], ["test"], {"": "night"}),
+    "bdd100k": Layout(
+        ["images/10k/{split} | * | labels/sem_seg/masks/{split} | .png",
+         "seg/images/{split} | * | seg/labels/{split} | _train_id.png"], (1280, 720), TRAIN_IDS, [IGNORE]),
+    "gta5": Layout(
+        ["images | * | labels | .png"], (2560, 1440),
+        {CITYSCAPES: RAW_19, SEVEN: "7,8,22 11-13 17,19,20 21 23 24,25 26-28,31-33"}, range(35), ["train"],
+        broken=[str(number) for number in (15188, 17705, *range(20801, 20861))]),
+    "synthia": Layout(
+        ["RGB | * | GT/LABELS | .png"], (2560, 1520),
+        {CITYSCAPES: "3 4 2 21 5 7 15 9 6 16 1 10 17 8 18 19 20 12 11",
+         SEVEN: "3,4,16 2,5,21 7,9,15 6 1 10,17 8,11,12,18-20"}, range(23), ["train"],
+        lacks=("terrain", "truck", "train"), channel=2),
+    "idd": Layout(
+        ["leftImg8bit/{split} | */*_leftImg8bit.* | gtFine/{split} | _gtFine_polygons.json"], (1920, 1080),
+        {CITYSCAPES: "0 3 29 20 21 26 25 24 32 5 33 6 8 12 13 14 17 9 10",
+         SEVEN: "0,2,3 19-21,29 23-26 32 33 6,8 9-18"}, range(40)),
+    "mapillary": Layout(
+        [f"{s}/images | * | {s}/{labels} | .png" for s in ("{folder}", "{split}") for labels in ("v1.2/labels", "labels")],
+        (2048, 1536),
+        {CITYSCAPES: "13,24,41 2,15 17 6 3 45,47 48 50 30 29 27 19 20-22 55 61 54 58 57 52",
+         SEVEN: "7-15,23,24,29 2-6,16-18 43-50 30 27 19-22 52-62"}, range(66),
+        ["train=training", "val=validation", "test=testing"]),
+    "camvid": Layout(
+        ["{folder} | * | {folder}annot | .png"], (480, 360), {CAMVID: "0 1 2 3 4 5 6 7 8 9 10"}, [11],
+        ["train", "val", "test", "day=train/00[01]6*", "dusk=train/0001TP*", "day-test=test/Seq05VD*",
+         "dusk-test=test/0001TP*"], {"0001TP": "dusk", "": "day"}),
 }  # fmt: skip
+for _alias, _name in {"gta": "gta5", "bdd": "bdd100k", "dark_zurich": "darkzurich"}.items():
+    DATASETS[_alias] = DATASETS[_name]  # read as a plain folder, their raw ids would pass for class ids
+
+
+def find_images(folders: Sequence[Path], pattern: str) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for folder in folders:
+        for file in folder.glob(pattern):
+            parts = file.parts[len(folder.parts) :]
+            if file.suffix.lower() in (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp") and not any(
+                part.startswith(".") or part.lower() in ("labels", "__macosx") for part in parts
+            ):
+                name = "/".join((*parts[:-1], file.stem))
+                if files.setdefault(name, file) != file:
+                    raise InputError(f"{file} and {files[name]} have the same name; keep one")
+    return dict(sorted(files.items()))
 
 
 class Dataset:
-    """`NAME[:SPLIT]=ROOT` or a plain folder. No label file is touched until `label` is called."""
+    """`NAME[:SPLIT]=ROOT` or a plain folder. Only `label`, and methods given labels=True, open a label file."""
 
     def __init__(self, spec: str) -> None:
         named = None if os.path.isdir(spec) else re.fullmatch(r"([^/:=]+)(?::([^/=]+))?=(.+)", spec)
@@ -106,36 +171,56 @@ class Dataset:
         self.spec, self.split, root = spec, split or "train", Path(path).expanduser()
         if not root.is_dir():
             raise InputError(f"{root} is not a folder")
-        self.layout = row = DATASETS.get(self.name.lower())
-        if row:
-            folder, pattern = row.splits.get(self.split, (self.split, row.pattern.format(split=self.split)))
-            self.folder, self.labels = root / row.images.format(split=folder), root / row.labels.format(split=folder)
-            if not named and not self.folder.is_dir():  # a plain folder that happens to have a dataset's name
-                self.layout = row = None
-        self.size: Size | None = row.size if row else None
-        self.classes: tuple[str, ...] = row.classes if row else ()
-        if not row:
-            if (root / self.split / "images").is_dir() or self.split != "train":
-                root = root / self.split
-            self.folder = root / "images" if (root / "images").is_dir() else root
-            self.labels, pattern, self.classes = root / "labels", "**/*", read_classes(root)
-            self.size = finished_run(root).get("training_size")  # generated data keeps its origin's scale
         self.files: dict[str, Path] = {}
-        for file in sorted(self.folder.glob(pattern)):
-            parts = file.relative_to(self.folder).parts
-            if file.suffix.lower() in (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp") and not any(
-                part.startswith(".") or part == "labels" for part in parts
-            ):
-                name = "/".join((*parts[:-1], file.stem))
-                if self.files.setdefault(name, file) != file:
-                    raise InputError(f"{file} and {self.files[name]} have the same name; keep one")
+        self.layout = DATASETS.get(self.name.lower())
+        if (root / "classes.txt").exists() and (root / "images").is_dir():
+            self.layout = None  # a plain folder that bears a dataset's name, as a translation does
+        if self.layout:
+            looked = self.list_download(root, self.layout)
+        if not self.layout or not (self.files or named):
+            looked = self.list_plain(root)
         self.names = list(self.files)
         if not self.names:
-            raise InputError(f"no images for {spec}: nothing matches {self.folder / pattern}")
+            raise InputError(f"no images for {spec}: nothing matches {looked}")
+
+    def list_download(self, root: Path, row: Layout) -> str:
+        splits = {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in row.splits}
+        if self.split not in splits:
+            raise InputError(f"{self.name} has no split '{self.split}'; write {self.name}:SPLIT=ROOT with {[*splits]}")
+        folder, _, subset = splits[self.split].partition("/")
+        places = [place.format(split=self.split, folder=folder).split(" | ") for place in row.places]
+
+        def find(part: str) -> list[Path]:  # in the root, or in folders named after the zips
+            return [root / part] if (root / part).is_dir() else sorted(root.glob(f"[!_.]*/{part}"))
+
+        for images, pattern, labels, ending in sorted(places, key=lambda place: not find(place[2])):
+            self.folders, self.labels = find(images), find(labels) or [root / labels]
+            self.endings = pattern.removesuffix(".*").rpartition("*")[2], ending
+            if files := find_images(self.folders, subset or pattern):
+                break
+        self.files = {name: file for name, file in files.items() if name not in row.broken}
+        if len(files) > len(self.files):
+            say(f"{self.spec}: skipped {len(files) - len(self.files)} frames known to be broken")
+        self.classes, self.lacks = next(iter(row.ids)), row.lacks
+        self.size: Size | None = row.size
+        return str(root / places[0][0] / (subset or places[0][1]))
+
+    def list_plain(self, root: Path) -> str:
+        if (root / self.split / "images").is_dir() or self.split != "train":
+            root = root / self.split
+        made = finished_run(root)  # generated data keeps the scale of the dataset that it came from
+        self.layout, self.size, self.lacks = None, made.get("training_size"), made.get("lacks", ())
+        self.folders = [root / "images" if (root / "images").is_dir() else root]
+        self.labels, self.endings, self.classes = [root / "labels"], ("", ".png"), read_classes(root)
+        self.files = find_images(self.folders, "**/*")
+        return str(self.folders[0] / "**/*")
+
+    def offers(self, classes: Sequence[str]) -> bool:
+        return tuple(classes) in self.layout.ids if self.layout else self.classes in ((), tuple(classes))
 
     def expect(self, classes: Sequence[str]) -> None:
-        """Labels without a classes.txt are read as `classes`; any others must be in just those."""
-        if self.classes and self.classes != tuple(classes):
+        """Reads labels as `classes` from now on. A plain folder without a classes.txt is taken at its word."""
+        if not self.offers(classes):
             raise InputError(f"{self.spec} has the classes {list(self.classes)}, but this run has {list(classes)}")
         self.classes = tuple(classes)
 
@@ -150,26 +235,100 @@ class Dataset:
         return max(round(w * scale), 1), max(round(h * scale), 1)
 
     def image(self, name: str) -> np.ndarray:
-        """(H, W, 3) uint8 RGB, upright as a viewer shows it."""
-        with reading(self.files[name]):
-            image = cv2.imdecode(np.fromfile(self.files[name], np.uint8), cv2.IMREAD_COLOR_RGB)
-        if image is None:
-            raise InputError(f"{self.files[name]} is damaged, or not an image")
-        return image
+        """(H, W, 3) uint8 RGB."""
+        file = decode(self.files[name])
+        if file.mode in ("I", "F"):
+            raise InputError(f"{self.files[name]} has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")
+        if file.mode.startswith("I;16"):  # Pillow would clip these at 255
+            file = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8))
+        return np.array(file if file.mode == "RGB" else file.convert("RGB"))
 
     def label_file(self, name: str) -> Path:
-        old, new = self.layout.endings if self.layout else ("", "")
-        return self.labels / f"{name.removesuffix(old)}{new}.png"
+        stem, ending = name.removesuffix(self.endings[0]), self.endings[1]
+        paths = [folder / (stem + e) for folder in self.labels for e in (ending, ending.upper())]
+        return next((path for path in paths if path.exists()), paths[0])
 
     def label(self, name: str, image: np.ndarray | None = None) -> np.ndarray:
         """(H, W) uint8 class ids, 255 for void; checked against the size of `image`."""
-        raw, void = (self.layout.raw_ids, self.layout.void_ids) if self.layout else (range(len(self.classes)), [IGNORE])
-        return read_map(self.label_file(name), image, raw, void)
+        path, row = self.label_file(name), self.layout
+        if not row:
+            return read_map(path, image, len(self.classes), void=True)
+        table = np.full(2**16, -1, np.int16)
+        table[list(row.void)] = IGNORE
+        for c, group in enumerate(row.ids[self.classes].split()):
+            for span in group.split(","):
+                table[int(span.split("-")[0]) : int(span.split("-")[-1]) + 1] = c
+        with reading(path):
+            if path.suffix == ".json":
+                raw = draw_polygons(json.loads(path.read_bytes()))
+            elif row.channel is not None:  # three channels of 16 bits, which Pillow would cut to 8
+                decode(path)  # for its checks
+                raw = np.asarray(cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED))[:, :, row.channel]
+            else:
+                raw = np.asarray(decode(path))
+        return map_ids(raw, table, path, image)
+
+    def keep_labelled(self) -> "Dataset":
+        """Drops BDD100K's few frames without a mask, as any download's. In a plain folder a gap is an error."""
+        missing = {name for name in self.names if not self.label_file(name).exists()}
+        if missing and (not self.layout or len(missing) > 0.01 * len(self.names) + 1 or len(missing) == len(self.names)):
+            raise InputError(f"{self.label_file(min(missing))} is missing ({len(missing)} of {len(self.names)} labels)")
+        if missing:
+            say(f"{self.spec}: skipped {len(missing)} frames without a label")
+            self.names = [name for name in self.names if name not in missing]
+        return self
+
+    def paths(self, labels: bool) -> list[Path]:
+        return [*self.files.values(), *(map(self.label_file, self.names) if labels else ())]
 
     def fingerprint(self, labels: bool = False) -> str:
-        files = [*self.files.values(), *(map(self.label_file, self.names) if labels else ())]
+        """Of each file's size and last bytes, where a PNG has its checksum. It survives copying, and reads little."""
+        digest = hashlib.sha256(json.dumps([*self.files]).encode())
+        for path in self.paths(labels):
+            with reading(path), path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(size - 4096, 0))
+                digest.update(size.to_bytes(8) + file.read())
+        return f"{len(self.files)} frames {digest.hexdigest()[:12]}"
+
+    def survey(self, workers: int, labels: bool) -> np.ndarray:
+        """Reads every file once, so that a bad one stops the run before it starts. With labels, counts each frame's
+        pixels: (frames, 256). The result is cached outside the dataset, until a file changes."""
+
+        def count(name: str) -> np.ndarray:
+            image = self.image(name)
+            return np.bincount(self.label(name, image).ravel(), minlength=256) if labels else np.zeros(0, np.int64)
+
         with reading(self.spec):
-            return f"{len(self.names)} frames {seed_of(self.names, self.size, [f.stat().st_size for f in files]):x}"
+            stamps = [(os.path.abspath(p), (s := p.stat()).st_size, s.st_ctime_ns) for p in self.paths(labels)]
+        key = seed_of(FORMAT, stamps, self.classes, self.layout and self.layout.ids[self.classes])
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "controluda", f"{key:x}.npy")
+        try:
+            pixels = np.load(cache)
+        except (OSError, ValueError, EOFError):
+            pixels = np.stack([*progress(prefetch(count, self.names, workers), f"checking {self.name}", len(self.names))])
+            with suppress(InputError), atomic(cache, tag=os.getpid()) as partial, partial.open("wb") as file:
+                np.save(file, pixels)  # a read-only home only costs time
+        if labels and not pixels[:, :IGNORE].any():
+            raise InputError(f"the labels of {self.spec} are void throughout")
+        if labels and not pixels[:, 1:IGNORE].any():
+            say(f"warning: the labels of {self.spec} hold only 0 and 255, and 255 means 'ignore', not a class")
+        return pixels
+
+
+def source_classes(source: Dataset, flag: int | None) -> tuple[str, ...]:
+    classes = CLASS_SETS[flag] if flag else source.classes or CITYSCAPES
+    if not source.classes:
+        say(f"{source.spec} has no classes.txt, so its ids are read as: {', '.join(classes)}")
+    return classes
+
+
+def named_targets(specs: Sequence[str]) -> dict[str, Dataset]:
+    """Sorted by name, so that their order on the command line changes nothing."""
+    targets = {data.name: data for data in map(Dataset, specs)}
+    if len(targets) < len(specs):
+        raise InputError(f"two of {list(specs)} have the same name; tell them apart with NAME=FOLDER")
+    return dict(sorted(targets.items()))
 
 
 class Conditions:
@@ -177,34 +336,60 @@ class Conditions:
 
     def __init__(self, data: Dataset, prior: Path, edges: Path) -> None:
         self.prior, self.edges, self.classes = prior / "labels", edges / "edges", read_classes(prior)
-        self.fingerprints = {}
+        self.fingerprints, images = {}, data.fingerprint()
         for flag, folder, script in (("prior", self.prior, "01_prior.py"), ("edges", self.edges, "02_hed.py")):
             made = finished_run(folder.parent).get("identity", {})
             self.fingerprints[flag] = f"{seed_of(made):x}"
             for name in data.names:
                 if not (folder / f"{name}.png").is_file():
                     raise InputError(f"{folder / name}.png is missing: run {script} on {data.spec}")
+            if made.get("data", images) != images:
+                raise InputError(f"{folder.parent} was made from other images: run {script} on {data.spec}")
         if not self.classes:
             raise InputError(f"{prior / 'classes.txt'} is missing: --prior takes the --out of 01_prior.py")
 
     def read(self, name: str, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        prior = read_map(self.prior / f"{name}.png", image, range(len(self.classes)))
-        return prior, read_map(self.edges / f"{name}.png", image, range(256))
+        prior = read_map(self.prior / f"{name}.png", image, len(self.classes))
+        return prior, read_map(self.edges / f"{name}.png", image, 256)
 
 
-def read_map(path: Path, image: np.ndarray | None, ids: Sequence[int], void: Sequence[int] = ()) -> np.ndarray:
-    """A one-channel PNG with `ids[c]` turned into c and `void` into 255. Any other value is an error."""
-    with reading(path), Image.open(path) as file:  # Pillow keeps a palette's indices; OpenCV would give its colours
-        raw = np.asarray(file)
+def decode(path: Path) -> Image.Image:
+    """The one reader of images and masks: upright as a viewer shows them, with a palette's indices kept."""
+    with reading(path), Image.open(path) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise InputError(f"{path} is {file.width}x{file.height}, past the limit of {MAX_PIXELS:,} pixels")
+        ImageOps.exif_transpose(file, in_place=True)
+        return file
+
+
+def draw_polygons(annotation: dict[str, Any]) -> np.ndarray:
+    """IDD ships no masks. This paints its polygons in order, as the dataset's own tool does."""
+    size = annotation["imgWidth"], annotation["imgHeight"]
+    if math.prod(size) > MAX_PIXELS:
+        raise ValueError(f"its size is past the limit of {MAX_PIXELS:,} pixels")
+    canvas = Image.new("L", size, IDD_NAMES.index("unlabeled"))
+    for thing in annotation["objects"]:
+        name = thing["label"] if thing["label"] in IDD_NAMES else thing["label"].removesuffix("group")
+        if name in IDD_NAMES and not thing.get("deleted") and len(thing["polygon"]) >= 3:
+            ImageDraw.Draw(canvas).polygon([tuple(point) for point in thing["polygon"]], IDD_NAMES.index(name))
+    return np.asarray(canvas)
+
+
+def read_map(path: Path, image: np.ndarray | None, count: int, void: bool = False) -> np.ndarray:
+    """A one-channel PNG of values below `count`, or 255 if `void`."""
+    table = np.full(2**16, -1, np.int16)
+    table[IGNORE], table[:count] = IGNORE if void else -1, range(count)
+    return map_ids(np.asarray(decode(path)), table, path, image)
+
+
+def map_ids(raw: np.ndarray, table: np.ndarray, path: Path, image: np.ndarray | None) -> np.ndarray:
     if raw.ndim != 2:
-        raise InputError(f"{path} has {raw.shape[2]} channels; it must hold one id per pixel, not colours")
+        raise InputError(f"{path} has {raw.shape[2]} channels; a mask holds one class id per pixel, not colours")
     if image is not None and raw.shape != image.shape[:2]:
         raise InputError(f"{path} is {raw.shape[1]}x{raw.shape[0]}, but its image is {image.shape[1]}x{image.shape[0]}")
-    table = np.full(2**16, -1, np.int16)
-    table[list(void)], table[list(ids)] = IGNORE, range(len(ids))
-    mapped = table.take(raw)
+    mapped = cv2.LUT(raw, table[:256]) if raw.dtype == np.uint8 else table.take(raw.astype(np.intp), mode="clip")
     if mapped.min() < 0:
-        raise InputError(f"{path} holds ids outside its {len(ids)} classes: {np.unique(raw[mapped < 0])[:8].tolist()}")
+        raise InputError(f"{path} holds ids outside the class list: {np.unique(raw[mapped < 0])[:8].tolist()}")
     return mapped.astype(np.uint8)
 
 
@@ -234,6 +419,49 @@ def colourise(label: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     palette = np.zeros((256, 3), np.uint8)
     palette[: len(classes)] = [list(bytes.fromhex(COLOURS.get(c, f"{seed_of(c) % 2**24:06x}"))) for c in classes]
     return palette[label]
+
+
+class Crops:
+    """Random crops and flips of datasets at their training size, padded where a frame is smaller.
+
+    Without `labels`, no label is read: the map that comes with a crop is 0, and 255 on the padding.
+    """
+
+    def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace, labels: bool) -> None:
+        self.frames = [(data, name) for data in datasets for name in data.names]
+        self.pixels = np.concatenate([data.survey(args.workers, labels) for data in datasets])
+        self.crop, self.scale, self.count, self.labels = args.crop, args.scale, args.batch, labels
+        if args.batch % WORLD:
+            raise InputError(f"--batch {args.batch} is global, so it must be a multiple of the {WORLD} processes")
+
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        data, name = self.frames[index]
+        image = data.image(name)
+        size = data.training_size(image, self.scale)
+        label = resize_label(data.label(name, image), size) if self.labels else np.zeros(size[::-1], np.uint8)
+        return resize(image, size), label
+
+    def box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[slice, slice]:
+        top, left = (rng.integers(max(side - self.crop, 0) + 1) for side in label.shape)
+        return slice(top, top + self.crop), slice(left, left + self.crop)
+
+    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        image, label = self.read(int(rng.integers(len(self.frames))))
+        box = self.box(label, rng)
+        return image[box], label[box]
+
+    def batch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """This process's part of a global batch: images (B, H, W, 3) and maps (B, H, W), uint8."""
+        images = np.empty((self.count // WORLD, self.crop, self.crop, 3), np.uint8)
+        labels = np.full(images.shape[:3], IGNORE, np.uint8)
+        for i, own in enumerate(mine(rng.spawn(self.count))):
+            image, label = self.draw(own)
+            if own.random() < 0.5:
+                image, label = cv2.flip(image, 1), cv2.flip(label, 1)
+            h, w = label.shape
+            images[i, h:] = images[i, :, w:] = np.round(MEAN)  # zero once normalised
+            images[i, :h, :w], labels[i, :h, :w] = image, label
+        return images, labels
 
 
 def prefetch(load: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
@@ -287,7 +515,7 @@ class Backbone(nn.Module):
         with reading(f"the backbone {name}"):
             if name.startswith("random:"):
                 return cls(MIT_B5 if name == "random:mit-b5" else {"type": name.removeprefix("random:")})
-            config = json.loads(model_file(name, "config.json").read_text())
+            config = architecture(name)
             if config.get("model_type") == "segformer":
                 from transformers import SegformerModel
 
@@ -301,23 +529,33 @@ class Backbone(nn.Module):
             backbone.net.load_state_dict(weights)
             return backbone
 
+    def dilate(self, stride: int) -> "Backbone":
+        """Keeps a ResNet's last stages at `stride`, with dilation in place of their downsampling."""
+        for name, reached in (("layer3", 16), ("layer4", 32)):
+            for conv in getattr(self.net, name).modules() if reached > stride else ():
+                if isinstance(conv, nn.Conv2d):
+                    conv.stride = (1, 1)
+                    if conv.kernel_size == (3, 3):
+                        conv.dilation = conv.padding = (reached // stride, reached // stride)
+        return self
+
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
         if os.environ.get("FREEZE") and self.shape["type"] != "mit":
             self.net.eval()
         return self
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
         net, features, x = self.net, [], x.contiguous(memory_format=torch.channels_last)
         if self.shape["type"] == "mit":
-            for stage in net.stages:  # not stage(x), which copies its output out of channels-last
+            for stage in net.stages[:stages]:  # not stage(x), which copies its output out of channels-last
                 x, h, w = stage.patch_embeddings(x)
                 for block in stage.blocks:
                     x = block(x, h, w)
                 features.append(x := stage.layer_norm(x).unflatten(1, (h, w)).permute(0, 3, 1, 2))
         else:
             x = net.maxpool(net.relu(net.bn1(net.conv1(x))))
-            for layer in (net.layer1, net.layer2, net.layer3, net.layer4):
+            for layer in (net.layer1, net.layer2, net.layer3, net.layer4)[:stages]:
                 features.append(x := layer(x))
         return features
 
@@ -362,21 +600,53 @@ class ASPP(nn.Module):
         return self.bottleneck(torch.cat([branch(x) for branch in self.aspp_modules], 1))
 
 
-class DAFormerHead(nn.Module):
-    """Features → fp32 logits at stride 4. Without `aspp` it is HRDA's scale attention."""
+class Head(nn.Module):
+    """Backbone features → `decode` → the second-last layer → `classify` → fp32 logits."""
 
-    def __init__(self, widths: Sequence[int], embed: int, width: int, classes: int, aspp: bool) -> None:
+    def __init__(self, width: int, classes: int, bias: bool) -> None:
         super().__init__()
-        self.embed_layers = nn.ModuleList(nn.Linear(inputs, embed) for inputs in widths)
-        self.fuse_layer = ASPP(4 * embed, width) if aspp else conv_bn_relu(4 * embed, width)
-        self.dropout, self.conv_seg = nn.Dropout2d(0.1), nn.Conv2d(width, classes, 1)
+        self.dropout, self.conv_seg = nn.Dropout2d(0.1), nn.Conv2d(width, classes, 1, bias=bias)
         nn.init.normal_(self.conv_seg.weight, std=0.01)
-        nn.init.zeros_(self.conv_seg.get_parameter("bias"))
+        if self.conv_seg.bias is not None:
+            nn.init.zeros_(self.conv_seg.bias)
+
+    def decode(self, features: list[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def classify(self, x: Tensor) -> Tensor:
+        return self.conv_seg(self.dropout(x)).float().contiguous()
 
     def forward(self, features: list[Tensor]) -> Tensor:
+        return self.classify(self.decode(features))
+
+
+class DAFormerHead(Head):
+    """All four stages, fused at stride 4. Without `aspp` it is HRDA's scale attention."""
+
+    def __init__(self, widths: Sequence[int], embed: int, width: int, classes: int, aspp: bool) -> None:
+        super().__init__(width, classes, bias=True)
+        self.embed_layers = nn.ModuleList(nn.Linear(inputs, embed) for inputs in widths)
+        self.fuse_layer = ASPP(4 * embed, width) if aspp else conv_bn_relu(4 * embed, width)
+
+    def decode(self, features: list[Tensor]) -> Tensor:
         embedded = [embed(f.movedim(1, 3)).movedim(3, 1) for embed, f in zip(self.embed_layers, features, strict=True)]
-        x = torch.cat([upsample(e, features[0].shape[2:]) for e in embedded], 1)
-        return self.conv_seg(self.dropout(self.fuse_layer(x))).float().contiguous()
+        return self.fuse_layer(torch.cat([upsample(e, features[0].shape[2:]) for e in embedded], 1))
+
+
+class DeepLabHead(Head):
+    """DeepLabv2 as ADAS has it from ProDA: five concatenated branches, squeeze-excitation and a bottleneck."""
+
+    def __init__(self, inputs: int, width: int, classes: int) -> None:
+        super().__init__(width, classes, bias=False)
+        groups, joined = math.gcd(32, width), 5 * width
+        convs = [nn.Conv2d(inputs, width, 1), *(nn.Conv2d(inputs, width, 3, 1, d, d) for d in (6, 12, 18, 24))]
+        self.branches = nn.ModuleList(nn.Sequential(conv, nn.GroupNorm(groups, width), nn.ReLU(True)) for conv in convs)
+        self.excite = nn.Sequential(nn.Linear(joined, joined // 16), nn.ReLU(), nn.Linear(joined // 16, joined))
+        self.bottleneck = nn.Sequential(nn.Conv2d(joined, width, 3, padding=1), nn.GroupNorm(groups, width))
+
+    def decode(self, features: list[Tensor]) -> Tensor:
+        x = torch.cat([branch(features[-1]) for branch in self.branches], 1)
+        return self.bottleneck(x * self.excite(x.mean((2, 3))).sigmoid()[:, :, None, None])
 
 
 @dataclass
@@ -389,26 +659,35 @@ class SegmentorConfig:
     hrda: bool
     scale: float  # of a dataset's training size
     window: int  # of sliding-window inference; 0 takes the image whole
+    head: str = "daformer"
+    stride: int = 32  # of the backbone's last stage
+    lacks: Sequence[str] = ()  # classes that its source does not have, left out of the mIoU
 
 
 class Prediction(NamedTuple):
     logits: Tensor  # (B, K, H, W)
     features: Tensor  # the backbone's last stage; with HRDA, of the context crop
+    decoded: Tensor  # the classifier's input, likewise
     detail: Tensor | None = None  # HRDA's logits in `box` alone, at full resolution
     box: tuple[slice, ...] = ()
 
+    def halves(self) -> list["Prediction"]:
+        details = (None, None) if self.detail is None else self.detail.chunk(2)
+        return [self._replace(logits=a, detail=b) for a, b in zip(self.logits.chunk(2), details, strict=True)]
+
 
 class Segmentor(nn.Module):
-    """DAFormer, or HRDA around it. Images are normalised by `normalise`."""
+    """DeepLabv2, DAFormer, or HRDA around that. Images are normalised by `normalise`."""
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, config: SegmentorConfig, backbone: Backbone | None = None) -> None:
         super().__init__()
-        self.config, self.backbone = config, backbone or Backbone(config.backbone)
+        self.config, self.backbone = config, (backbone or Backbone(config.backbone)).dilate(config.stride)
         sizes = self.backbone.widths, config.embed, config.width, len(config.classes)
-        self.head = DAFormerHead(*sizes, aspp=True)
+        deeplab = config.head == "deeplab"
+        self.head = DeepLabHead(self.backbone.widths[-1], *sizes[2:]) if deeplab else DAFormerHead(*sizes, aspp=True)
         if config.hrda:
             self.scale_attention = DAFormerHead(*sizes, aspp=False)
         self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
@@ -424,9 +703,9 @@ class Segmentor(nn.Module):
     def forward(self, x: Tensor, corner: tuple[int, int] | None = None) -> Prediction:
         """HRDA sees one detail crop at `corner` (top, left) in training, and sliding ones without it."""
         size, features = x.shape[2:], self.backbone(self.context(x))
-        context = self.head(features)  # stride 8 with HRDA
+        context = self.head.classify(decoded := self.head.decode(features))  # stride 8 with HRDA
         if not self.config.hrda:
-            return Prediction(upsample(context, size), features[-1])
+            return Prediction(upsample(context, size), features[-1], decoded)
         side, quarter, a = self.config.window // 2, (size[0] // 4, size[1] // 4), self.scale_attention(features).sigmoid()
         if corner is None:
             placed = slide(lambda crops: self.head(self.backbone(crops)), x, side, batch=9, stride=4)
@@ -439,7 +718,12 @@ class Segmentor(nn.Module):
             placed, detail = F.pad(detail, [p // 4 for p in pad]), upsample(detail, (side, side))
             a = a * F.pad(a.new_ones(side // 8, side // 8), [p // 8 for p in pad])
         fused = upsample((1 - a) * context, quarter) + upsample(a, quarter) * placed
-        return Prediction(upsample(fused, size), features[-1], detail, box)
+        return Prediction(upsample(fused, size), features[-1], decoded, detail, box)
+
+    def corner(self, rng: np.random.Generator) -> tuple[int, int]:
+        """Of HRDA's detail crop in training: one for the whole batch, on the context's grid."""
+        top, left = 8 * rng.integers(max(self.config.window // 16, 1), size=2)
+        return int(top), int(left)
 
     def save(self, folder: Path) -> None:
         save_model(folder, "segmentor", asdict(self.config), self.state_dict())
@@ -452,6 +736,51 @@ class Segmentor(nn.Module):
             model = cls(SegmentorConfig(**config))
             model.load_state_dict(weights)
         return model
+
+
+def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> None:
+    """Flags of both segmentor trainers. Those left unset are taken from --init."""
+    add = p.add_argument
+    add("--init", type=Path, help="segmentor to continue: a run folder or its model/")
+    add("--backbone", help=f"ImageNet MiT or ResNet, by hub id or folder, or random:resnet18; unset: {backbone}")
+    add("--head", choices=["daformer", "deeplab"], help="unset: the paper's, and daformer on MiT")
+    add("--head-width", type=number(int, 4), help="unset: 256 (the official code's)")
+    add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
+    add("--hrda", action=argparse.BooleanOptionalAction, help="unset: on for MiT alone")
+    add("--classes", type=int, choices=CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
+    add("--crop", type=COUNT, help=f"unset: 1024 with HRDA, else {crop}")
+    add("--scale", type=number(float, 0.01), help="of each dataset's training size; unset: 1")
+
+
+def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, head: str, crop: int) -> Segmentor:
+    """From `segmentor_flags`, which it fills in. The other arguments are the calling paper's defaults."""
+    if args.init:
+        model = Segmentor.load(args.init)
+        config = model.config
+        fixed = {"head": config.head, "head_width": config.width, "stride": config.stride, "hrda": config.hrda}
+        for flag, value in (fixed | {"classes": len(config.classes)}).items():
+            if getattr(args, flag) not in (None, value):
+                raise InputError(f"--{flag.replace('_', '-')} is {value} in {args.init}, and cannot change")
+        config.pretrained = model_name(args.backbone or config.pretrained)
+        config.lacks = [name for name in config.lacks if name in source.lacks]
+    else:
+        name, classes = model_name(args.backbone or pretrained), source_classes(source, args.classes)
+        backbone, width = Backbone.pretrained(name), args.head_width or 256
+        mit = backbone.shape["type"] == "mit"
+        head = args.head or ("daformer" if mit else head)
+        hrda = mit and head == "daformer" if args.hrda is None else args.hrda
+        stride = args.stride or (8 if head == "deeplab" and not mit else 32)
+        if (hrda and head != "daformer") or (mit and stride != 32):
+            raise InputError("HRDA needs --head daformer, and --stride needs a ResNet")
+        lacks = [name for name in source.lacks if name in classes]
+        config = SegmentorConfig(classes, backbone.shape, name, width, width, hrda, 1, 0, head, stride, lacks)
+        model = Segmentor(config, backbone)
+    args.scale = config.scale = args.scale or config.scale
+    args.crop, cell = args.crop or config.window or (1024 if config.hrda else crop), 64 if config.hrda else 32
+    if args.crop % cell:
+        raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
+    config.window = args.crop if config.hrda else 0
+    return model
 
 
 def slide(predict: Callable[[Tensor], Tensor], x: Tensor, window: int, batch: int, stride: int = 1) -> Tensor:
@@ -488,7 +817,21 @@ def segmentation_loss(prediction: Prediction, label: Tensor, weight: Tensor | No
     return 0.9 * loss + 0.1 * cross_entropy(prediction.detail, label[box], None if weight is None else weight[box])
 
 
-# ----------------------------------------------------------------------------------------------- RCF and UDAControlNet
+# ------------------------------------------------------------------------------------------ TAD, RCF and UDAControlNet
+
+
+class TAD(nn.Module):
+    """Target-adaptive denormalisation. One pair of layers serves all targets."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.fc_sigma, self.fc_mu = nn.Linear(channels, channels), nn.Linear(channels, channels)
+
+    def forward(self, f: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
+        """f: (B, C, H, W); mu, sigma: (B, C), of the target that each row is bound for."""
+        with torch.autocast(f.device.type, enabled=False):  # its statistics are fp32 as it is; autocast would widen f
+            f_hat = F.group_norm(f, f.shape[1])  # instance norm, by the kernel that keeps channels-last
+        return torch.addcmul(self.fc_mu(mu)[:, :, None, None], self.fc_sigma(sigma)[:, :, None, None], f_hat)  # Eq. 6
 
 
 class RCF(nn.Module):
@@ -605,7 +948,7 @@ class Captioner:
         return self.processor.batch_decode(ids, skip_special_tokens=True)
 
 
-# --------------------------------------------------------------------------------------------------------- Run folders
+# ------------------------------------------------------------------------------------------- Run folders and processes
 
 
 def seed_of(*keys: object) -> int:
@@ -619,12 +962,20 @@ def digest(path: Path) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. `path` is then whole or untouched, so a file that exists is a finished one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    yield partial
-    partial.replace(path)
+def atomic(path: Path, sync: bool = False, tag: object = "") -> Iterator[Path]:
+    """Yields a name to write to. `path` is then whole or untouched; with `sync`, even after a power cut."""
+    partial = path.with_name(f".{path.name}.partial{tag}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if sync:
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except Exception as error:  # torch and safetensors have their own types for a full disk
+        with suppress(OSError):
+            partial.unlink()
+        raise InputError(f"cannot write {path}: {error}") from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -642,11 +993,12 @@ def spread(items: Sequence[A], count: int = 4) -> Sequence[A]:
     return items[:: max(len(items) // count, 1)][:count]
 
 
-def write_grid(path: Path, rows: Sequence[Sequence[np.ndarray]]) -> None:
+def write_grid(path: Path, rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Images or grey maps side by side, all at the first one's aspect ratio."""
     size = (384, max(round(384 * rows[0][0].shape[0] / rows[0][0].shape[1]), 1))
     tiles = [[resize_smooth(t if t.ndim == 3 else np.dstack([t] * 3), size) for t in row] for row in rows]
-    write_png(path, np.vstack([np.hstack(row) for row in tiles]))
+    write_png(path, grid := np.vstack([np.hstack(row) for row in tiles]))
+    return grid
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -671,6 +1023,10 @@ def model_file(name: str, file: str) -> Path:
     return path / file if path.is_dir() else path if path.exists() else Path(hf_hub_download(name, file))
 
 
+def architecture(name: str) -> dict[str, Any]:
+    return {} if name.startswith("random:") else json.loads(model_file(name, "config.json").read_bytes())
+
+
 def model_name(name: str) -> str:
     """A hub id as it is, a local path in a form that holds from any folder."""
     return str(Path(name).resolve()) if os.path.exists(name) else name
@@ -678,6 +1034,9 @@ def model_name(name: str) -> str:
 
 def load_strictly(cls: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` alone would fill missing tensors with random numbers."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
     model, report = cls.from_pretrained(name, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise ValueError(f"{len(report['missing_keys'])} tensors are missing, for one {min(report['missing_keys'])}")
@@ -685,7 +1044,9 @@ def load_strictly(cls: Any, name: str, **options: Any) -> Any:
 
 
 def save_model(folder: Path, kind: str, config: dict[str, Any], weights: dict[str, Any]) -> None:
-    with atomic(folder / "model.safetensors") as partial:
+    if RANK:
+        return
+    with atomic(folder / "model.safetensors", sync=True) as partial:
         save_file({name: tensor.detach().contiguous() for name, tensor in weights.items()}, partial)
     write_text(folder / "model.json", json.dumps({"format": FORMAT, "kind": kind, **config}, indent=1))
 
@@ -693,6 +1054,10 @@ def save_model(folder: Path, kind: str, config: dict[str, Any], weights: dict[st
 def model_folder(path: Path, inside: str) -> Path:
     """`path` is a model's own folder, or a finished run with the model `inside`."""
     return path / inside if finished_run(path) else path
+
+
+def model_digest(path: Path | None, inside: str = "model") -> str | None:
+    return path and digest(path if path.is_file() else model_folder(path, inside) / "model.safetensors")
 
 
 def load_model(path: Path, inside: str, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -737,9 +1102,13 @@ def parser(doc: str | None) -> argparse.ArgumentParser:
 
 
 def hardware(precision: str) -> tuple[torch.device, torch.dtype]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("several processes are not supported yet: start the script with python, not torchrun")
+    """Picks the device, and joins the other processes under torchrun."""
     cuda = torch.cuda.is_available()
+    if cuda:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if WORLD > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=24))  # shards end far apart
+        atexit.register(dist.destroy_process_group)
     if not cuda and platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' memory (M_MMAP_MAX, M_TRIM_THRESHOLD). Faulting it in anew costs a quarter of a step.
         ctypes.CDLL(None).mallopt(-4, 0)
@@ -760,6 +1129,47 @@ def place(model: Module, device: torch.device) -> Module:
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def mine(items: Any) -> Any:
+    """This process's part of a global batch or list."""
+    return items[RANK * len(items) // WORLD : (RANK + 1) * len(items) // WORLD]
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over all processes, in place."""
+    if WORLD > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def barrier() -> None:
+    if WORLD > 1:
+        dist.barrier()
+
+
+def say(*words: object) -> None:
+    if not RANK:
+        print(*words, flush=True)
+
+
+def progress(items: Iterable[A], title: str, count: int, start: int = 0) -> "tqdm[A]":
+    return tqdm(items, title, count, initial=start, mininterval=1, disable=RANK > 0)
+
+
+def provenance() -> dict[str, Any]:
+    """What it takes to repeat a run. The commit is the checkout's, or the one that pip installed from git."""
+    packages = ("torch", "torchvision", "diffusers", "transformers", "numpy", "pillow")
+    versions, here, commit = {name: metadata.version(name) for name in packages}, Path(__file__).parent, None
+    with suppress(OSError, KeyError, metadata.PackageNotFoundError):
+        if (here / ".git").exists():
+            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.run(describe, cwd=here, capture_output=True, text=True).stdout.strip()
+        else:
+            installed = metadata.distribution("controluda")
+            versions["controluda"] = installed.version
+            commit = json.loads(installed.read_text("direct_url.json") or "{}")["vcs_info"]["commit_id"]
+    return {"command": sys.argv, "processes": WORLD, "python": platform.python_version(), **versions, "commit": commit}
+
+
 class Run:
     """A script's --out. `inputs` replace the flags that name them with fingerprints, so paths may change."""
 
@@ -768,66 +1178,128 @@ class Run:
     def __init__(self, args: argparse.Namespace, data: Iterable[Dataset], /, **inputs: object) -> None:
         self.args, self.out = args, args.out
         for dataset in data:
-            if self.out.resolve().is_relative_to(dataset.folder.resolve()):
-                raise InputError(f"--out {self.out} lies among the images of {dataset.spec}")
+            if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in dataset.folders + dataset.labels):
+                raise InputError(f"--out {self.out} lies among the files of {dataset.spec}")
         identity = {key: value for key, value in (vars(args) | inputs).items() if key not in self.FREE}
-        record = {"format": FORMAT, "finished": False, "settings": vars(args), "identity": identity}
-        self.record = json.loads(json.dumps(record, default=str))
+        self.record = json.loads(json.dumps({"settings": vars(args), "identity": identity}, default=str))
         with reading(self.out):
             held = {name for name in os.listdir(self.out) if name[0] != "."} if self.out.exists() else set()
         if held and "run.json" not in held:
             raise InputError(f"--out {self.out} holds other files; name a new or empty folder")
-        if held - {"run.json", "log.jsonl"}:  # a run that failed before its first result binds nothing
-            old, new = read_record(self.out / "run.json")["identity"], self.record["identity"]
+        if held - {"run.json", "log.jsonl", "tensorboard"}:  # a run that failed before its first result binds nothing
+            before = read_record(self.out / "run.json")
+            old, new = before.get("identity", {}), self.record["identity"]
             if odd := [f"--{k.replace('_', '-')} was {old.get(k)}, is {new.get(k)}" for k in new | old
                        if old.get(k) != new.get(k)]:  # fmt: skip
                 raise InputError(f"{self.out} holds a run with other settings or inputs: {'; '.join(odd[:4])}")
+            self.record = before | self.record
+        self.record["starts"] = [*self.record.get("starts", ()), provenance()]
         self.sums: dict[str, Tensor] = {}
         self.start = self.logged = 0
 
-    def write(self, **facts: object) -> None:
-        self.record |= facts
-        write_text(self.out / "run.json", json.dumps(self.record, indent=1))
+    def write(self, finished: bool = False, **facts: object) -> None:
+        """All processes call this, and it waits for them."""
+        self.record |= {"format": FORMAT, "finished": finished, **facts}
+        barrier()
+        if not RANK:
+            write_text(self.out / "run.json", json.dumps(self.record, indent=1))
+        barrier()
 
     def resume(self, parts: dict[str, Any]) -> None:
-        """Loads the last checkpoint, if there is one, into anything that has a state_dict."""
+        """`parts` are what a checkpoint holds: anything with a state_dict. Loads the last one, if there is one."""
+        self.parts = parts
         if (path := self.out / "checkpoint.pt").exists():
             with reading(path):
                 state = torch.load(path, "cpu", weights_only=True)
+                if state["format"] > FORMAT:
+                    raise InputError(f"{path} was written by a newer release; this one reads format {FORMAT}")
                 self.start = self.logged = state["step"]
                 for name, part in parts.items():
                     part.load_state_dict(state[name])
         if self.start > self.args.steps:
             raise InputError(f"{self.out} is already at step {self.start}, past --steps {self.args.steps}")
 
-    def steps(self, load: Callable[[np.random.Generator], A]) -> Iterator[tuple[int, A, np.random.Generator]]:
-        """Each step with its batch. All chance comes from (seed, step), so a resumed run repeats an unbroken one."""
+    def steps(self, load: Callable[[int, np.random.Generator], A]) -> Iterator[tuple[int, A, np.random.Generator]]:
+        """Each step with its batch. All chance comes from (seed, step), so a resumed run repeats an unbroken one.
+        The generator is the same in all processes; torch's own, which only dropout uses, is not."""
+        from torch.utils.tensorboard import SummaryWriter
+
         self.write()
+        if not RANK:
+            self.board = SummaryWriter(self.out / "tensorboard", purge_step=self.start + 1)
+            log = self.out / "log.jsonl"
+            lines = log.read_text().splitlines(keepends=True) if log.exists() else []
+            with atomic(log) as partial:  # without the steps that are about to be repeated
+                partial.write_text("".join(s for s in lines if s[-1] == "\n" and json.loads(s)["step"] <= self.start))
         seed, steps = self.args.seed, range(self.start, self.args.steps)
-        batches = prefetch(lambda t: load(np.random.default_rng(seed_of(seed, "data", t))), steps, self.args.workers)
-        self.bar = tqdm(steps, self.out.name, self.args.steps, initial=self.start, unit="step", mininterval=1)
+        batches = prefetch(lambda t: load(t, np.random.default_rng(seed_of(seed, "data", t))), steps, self.args.workers)
+        self.bar = progress(steps, self.out.name, self.args.steps, self.start)
         for t, batch in zip(self.bar, batches, strict=True):
-            torch.manual_seed(seed_of(seed, "torch", t))
+            torch.manual_seed(seed_of(seed, "torch", t, RANK))
             yield t, batch, np.random.default_rng(seed_of(seed, "step", t))
+        if not RANK:
+            self.board.close()
+
+    def update(self, scaler: torch.GradScaler, *optimisers: torch.optim.Optimizer) -> None:
+        """One step of each optimiser, on the gradients' mean over all processes."""
+        for optimiser in optimisers:
+            gradients = [p.grad for group in optimiser.param_groups for p in group["params"] if p.grad is not None]
+            for i in range(0, len(gradients) if WORLD > 1 else 0, 64):  # few messages, and no second copy of them all
+                bucket = gradients[i : i + 64]
+                mean = total(torch.cat([g.flatten() for g in bucket])).div_(WORLD)
+                for g, part in zip(bucket, mean.split([g.numel() for g in bucket]), strict=True):
+                    g.copy_(part.view(g.shape))
+            scaler.step(optimiser)
+            optimiser.zero_grad()
+        scaler.update()
+        self.lr = optimisers[0].param_groups[0]["lr"]
 
     def due(self, done: int, every: int) -> bool:
         return done % every == 0 or done == self.args.steps
 
     def log(self, done: int, terms: dict[str, Tensor], now: bool = False) -> None:
-        """Sums on the device, and waits for it only every 50 steps and before anything is saved."""
+        """Sums on the device, and waits for it only every 50 steps, before a checkpoint, or `now`."""
         for name, value in terms.items():
-            self.sums[name] = self.sums.get(name, 0) + value.detach()
-        if self.sums and (now or self.due(done, 50)):
-            means = {name: total.item() / (done - self.logged) for name, total in self.sums.items()}
-            if bad := [name for name, mean in means.items() if not math.isfinite(mean)]:
-                raise InputError(f"'{bad[0]}' is not finite by step {done}; the last checkpoint is kept. "
-                                 "Try a lower learning rate or another --precision")  # fmt: skip
+            self.sums[name] = self.sums.get(name, 0) + value.detach().float()
+        if not (now or self.due(done, 50) or self.due(done, self.args.save_every)):
+            return
+        values = total(torch.stack([*self.sums.values()])) / (WORLD * (done - self.logged))
+        means, self.sums, self.logged = dict(zip(self.sums, values.tolist(), strict=True)), {}, done
+        if bad := [name for name, mean in means.items() if not math.isfinite(mean)]:
+            raise InputError(f"the term '{bad[0]}' is not finite by step {done}; any earlier checkpoint is kept. "
+                             "Try a lower learning rate or another --precision")  # fmt: skip
+        if not RANK:
             self.bar.set_postfix(means, refresh=False)
             with (self.out / "log.jsonl").open("a") as file:
-                print(json.dumps({"step": done, **means}), file=file)
-            self.sums, self.logged = {}, done
+                print(json.dumps({"step": done, "lr": self.lr, **means}), file=file)
+            for name, value in (means | {"lr": self.lr}).items():
+                self.board.add_scalar(name, value, done)
 
-    def save(self, done: int, parts: dict[str, Any]) -> None:
-        self.log(done, {}, now=True)
-        with atomic(self.out / "checkpoint.pt") as partial:
-            torch.save({"format": FORMAT, "step": done} | {k: part.state_dict() for k, part in parts.items()}, partial)
+    def show(self, done: int, file: str, rows: Sequence[Sequence[np.ndarray]]) -> None:
+        self.board.add_image("preview", write_grid(self.out / file, rows), done, dataformats="HWC")
+
+    def save(self, done: int) -> None:
+        if not torch.stack([p.isfinite().all() for p in self.parts["model"].parameters()]).all():
+            raise InputError(f"the weights are not finite at step {done}; any earlier checkpoint is kept")
+        if not RANK:
+            state = {"format": FORMAT, "step": done} | {name: part.state_dict() for name, part in self.parts.items()}
+            with atomic(self.out / "checkpoint.pt", sync=True) as partial:
+                torch.save(state, partial)
+
+
+def training_flags(p: argparse.ArgumentParser, steps: int, why: str, save_every: int) -> None:
+    p.add_argument("--steps", type=COUNT, default=steps, help=f"optimiser steps ({why})")
+    p.add_argument("--seed", type=number(int, 0, 2**63), default=0, help="of new weights, the data and all other chance")
+    p.add_argument("--save-every", type=COUNT, default=save_every, help="steps between checkpoints")
+
+
+def start_training(args: argparse.Namespace) -> tuple[torch.device, torch.dtype, torch.GradScaler]:
+    device, dtype = hardware(args.precision)
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape
+    torch.manual_seed(args.seed)  # so all processes build the same weights
+    return device, dtype, torch.GradScaler(device.type, enabled=dtype == torch.float16)
+
+
+def decay(t: int, args: argparse.Namespace) -> float:
+    """1, then linearly down to zero over the last `--decay` share of the steps."""
+    return min(1, (args.steps - t) / max(args.decay * args.steps, 1))

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in common.spread(data.names):
         maps = {"ground truth": data.label(name)}
         for row, folder in folders.items():
-            maps[row] = common.read_map(folder / "labels" / f"{name}.png", None, range(len(data.classes)))
+            maps[row] = common.read_map(folder / "labels" / f"{name}.png", None, len(data.classes))
         grid.append([titled(data.image(name), "image"), *(titled(common.colourise(m, data.classes), t) for t, m in maps.items())])
     common.write_grid(args.out / args.picture, grid)
     print("picture:", args.out / args.picture)

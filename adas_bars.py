@@ -1,0 +1,212 @@
+#!/usr/bin/env python
+"""ADAS, part 2 (Sec. 3.2): train one segmentor T for all targets, on the regions that BARS selects.
+
+translations (adas_mtdt.py) + target images → OUT/model/, OUT/preview.png
+
+    python adas_bars.py --translated runs/mtdt --target cityscapes=data/cityscapes idd=data/idd --out runs/adas
+    python adas_bars.py --source gta5=data/gta5 --no-bars-source --no-bars-target --batch 2 --out runs/source_only
+
+The preview is Figure 3, a row for each target: translation, its label, the selected part; target image, its pseudo
+label, the selected part.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from common import AMOUNT, COUNT, IGNORE, Dataset, InputError, Segmentor
+
+RESNET, CROP = "timm/resnet101.tv_in1k", 768
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    p = common.parser(__doc__)
+    add, switch = p.add_argument, argparse.BooleanOptionalAction
+    which = p.add_mutually_exclusive_group(required=True)
+    which.add_argument("--translated", nargs="+", help="adas_mtdt.py's --out, or TARGET=FOLDER for each target")
+    which.add_argument("--source", help="untranslated source, with both directions off: the source-only baseline")
+    add("--target", nargs="+", default=[], help="unlabelled datasets; each pairs with the translation of its name")
+    add("--bars-source", action=switch, default=True, help="off: translations keep their full labels (Table 5)")
+    add("--bars-target", action=switch, default=True, help="off: Eq. 15 loses its second term (Table 5)")
+    common.segmentor_flags(p, backbone=f"{RESNET} (paper)", crop=f"{CROP} (official code)")
+    common.training_flags(p, steps=80000, why="ours; the warm-up counts", save_every=1000)
+    add("--warmup", type=common.number(int, 0),
+        help="first steps, on translations alone; unset: half of --steps, or none after --init (ours)")
+    add("--m", type=common.number(int, 0), default=300, help="steps until centroids take filtered labels (paper)")
+    add("--batch", type=COUNT, default=1, help="translations and real images of each target, over all processes (ours)")
+    add("--lr", type=AMOUNT, default=2.5e-4, help="SGD's (paper)")
+    add("--head-lr-factor", type=AMOUNT, default=1, help="(official code)")
+    add("--power", type=AMOUNT, default=0.9, help="of the polynomial decay (ours: DeepLab's)")
+    add("--momentum", type=common.SHARE, default=0.9, help="(paper)")
+    add("--weight-decay", type=AMOUNT, default=5e-4, help="(paper)")
+    args = p.parse_args(argv)
+    if args.bars_source or args.bars_target:
+        if args.source:
+            p.error("--source is for the baseline: add --no-bars-source --no-bars-target, or give --translated")
+        if not args.target:
+            p.error("BARS needs --target")
+        if args.warmup is not None and args.warmup >= args.steps:
+            p.error("--warmup leaves none of the --steps to BARS")
+    return args
+
+
+# ---------------------------------------------------------------------------------------------------------- The method
+
+
+class Centroids(nn.Module):
+    """One side's class centroids for every target: the cumulative moving average (CMA) of Eq. 12 over the steps."""
+
+    mean: Tensor  # (targets, classes, channels)
+    n: Tensor  # (targets, classes): steps in which the class was seen
+
+    def __init__(self, targets: int, classes: int, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(targets, classes, channels))
+        self.register_buffer("n", torch.zeros(targets, classes))
+
+    def update(self, features: Tensor, labels: Tensor) -> None:
+        """features: (N·B, C, h, w) and labels: (N·B, H, W), both target by target."""
+        N, K, C = self.mean.shape
+        y = F.interpolate(labels[:, None].float(), features.shape[2:], mode="nearest-exact").long().view(N, -1)
+        slot = (y.clamp(max=K) + (K + 1) * torch.arange(N, device=y.device)[:, None]).flatten()  # slot K takes the void
+        rows = F.pad(features.movedim(1, 3).reshape(-1, C), (0, 1), value=1)  # the extra column counts N_c
+        sums = common.total(rows.new_zeros(N * (K + 1), C + 1).index_add_(0, slot, rows)).view(N, K + 1, -1)[:, :K]
+        centroid, seen = sums[..., :C] / sums[..., C:].clamp(min=1), sums[..., C] > 0  # Eq. 12
+        self.n += seen
+        self.mean += (centroid - self.mean) * (seen / self.n.clamp(min=1))[..., None]
+
+    def select(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Eq. 13 and 14: a label stays where the nearest of these centroids is its own class's."""
+        N, (_, C, h, w) = len(self.mean), features.shape
+        # ‖f − c‖² less ‖f‖², which no argmin sees. It is linear in f, so upsampling it equals upsampling the features.
+        products = features.movedim(1, 3).reshape(N, -1, C) @ self.mean.mT
+        distances = (self.mean.square().sum(2)[:, None] - 2 * products).view(len(features), h, w, -1).movedim(3, 1)
+        unseen = (self.n == 0).repeat_interleave(len(features) // N, 0)[:, :, None, None]  # these never win
+        least, nearest = common.upsample(distances.contiguous(), labels.shape[1:]).masked_fill(unseen, torch.inf).min(1)
+        return torch.where((nearest == labels) & (least < torch.inf), labels, IGNORE)
+
+
+class BARS(nn.Module):
+    """Each side is filtered by the other side's centroids (Figure 5)."""
+
+    def __init__(self, targets: int, classes: int, channels: int, source: bool, target: bool) -> None:
+        super().__init__()
+        self.C_ST, self.C_T = Centroids(targets, classes, channels), Centroids(targets, classes, channels)
+        self.source, self.target = source, target
+
+    @torch.no_grad()
+    def forward(self, F_ST: Tensor, Y_S: Tensor, F_T: Tensor, Y_T: Tensor, switched: bool) -> tuple[Tensor, Tensor]:
+        """The filtered labels. Once `switched` (ⓜ in Figure 5), it is they that update the centroids."""
+        if not switched:
+            self.C_ST.update(F_ST, Y_S)
+            self.C_T.update(F_T, Y_T)
+        Y_S = self.C_T.select(F_ST, Y_S) if self.source else Y_S
+        Y_T = self.C_ST.select(F_T, Y_T) if self.target else Y_T
+        if switched:
+            self.C_ST.update(F_ST, Y_S)
+            self.C_T.update(F_T, Y_T)
+        return Y_S, Y_T
+
+
+def kept(selected: Tensor, labels: Tensor) -> Tensor:
+    return (selected != IGNORE).sum() / (labels != IGNORE).sum().clamp(min=1)
+
+
+def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dtype: torch.dtype,
+         rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:  # fmt: skip
+    """The loss, what to log, and the label maps to show. After the warm-up, the batch's second half is real targets."""
+    with common.autocast(images.device, dtype):
+        prediction = T(T.normalise(images.movedim(3, 1)), T.corner(rng))
+    if phase == "warm-up":
+        loss = common.segmentation_loss(prediction, maps)
+        return loss, {"translated": loss}, [maps]
+    (Y_S, padding), (F_ST, F_T) = maps.chunk(2), prediction.decoded.detach().float().chunk(2)
+    confidence, Y_T = prediction.logits.detach().chunk(2)[1].softmax(1).max(1)  # T's own: there is no teacher
+    Y_T = Y_T.masked_fill(padding == IGNORE, IGNORE)
+    Y_S_bars, Y_T_bars = bars(F_ST, Y_S, F_T, Y_T, switched=phase == "filtered")
+    on_translated, on_target = prediction.halves()
+    terms = {"translated": common.segmentation_loss(on_translated, Y_S_bars)}  # Eq. 15
+    if bars.target:
+        terms["target"] = common.segmentation_loss(on_target, Y_T_bars)
+    shares = {"kept_source": kept(Y_S_bars, Y_S), "kept_target": kept(Y_T_bars, Y_T), "confidence": confidence.mean()}
+    return torch.stack([*terms.values()]).sum(), terms | shares, [Y_S, Y_S_bars, Y_T, Y_T_bars]
+
+
+# ------------------------------------------------------------------------------------------------------------ The loop
+
+
+def translations(args: argparse.Namespace, targets: dict[str, Dataset]) -> list[Dataset]:
+    """One labelled dataset for each target, paired by name."""
+    if args.source:
+        return [Dataset(args.source).keep_labelled()] * max(len(targets), 1)
+    specs = []
+    for item in args.translated:
+        names = common.finished_run(Path(item)).get("targets")
+        specs += [f"{name}={Path(item, name)}" for name in names] if names else [item]
+    found = common.named_targets(specs)
+    if missing := [name for name in targets if name not in found]:
+        raise InputError(f"--translated has no translation for the target '{missing[0]}', only for {[*found]}")
+    return [found[name].keep_labelled() for name in targets or found]
+
+
+def preview(images: Tensor, maps: Sequence[Tensor], N: int, classes: Sequence[str]) -> list[tuple[np.ndarray, ...]]:
+    columns = [common.colourise(m.cpu().numpy(), classes) for m in maps]
+    for i, part in enumerate(images.split(len(maps[0]))):
+        columns.insert(3 * i, part.cpu().numpy())
+    return list(zip(*columns, strict=True))[:: len(maps[0]) // N]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    device, dtype, scaler = common.start_training(args)
+    targets = common.named_targets(args.target)
+    sources = translations(args, targets)
+    T = common.place(common.build_segmentor(args, sources[0], RESNET, "deeplab", CROP), device).train()
+    for data in sources:
+        data.expect(T.config.classes)
+    run = common.Run(
+        args, [*sources, *targets.values()], init=common.model_digest(args.init),
+        **{"source" if args.source else "translated": [data.fingerprint(labels=True) for data in sources]},
+        target={name: data.fingerprint() for name, data in targets.items()},
+    )  # fmt: skip
+    adapting = args.bars_source or args.bars_target
+    warmup = (0 if args.init else args.steps // 2) if args.warmup is None else args.warmup
+    warmup = run.record.setdefault("warmup", warmup) if adapting else args.steps  # raising --steps does not move it
+
+    crops = [common.Crops([data], args, labels=True) for data in sources]
+    real = [common.Crops([data], args, labels=False) for data in targets.values() if adapting]
+    bars = BARS(len(sources), len(T.config.classes), T.config.width, args.bars_source, args.bars_target).to(device)
+    head = [p for name, p in T.named_parameters() if not name.startswith("backbone.")]
+    groups = [{"params": T.backbone.parameters(), "factor": 1}, {"params": head, "factor": args.head_lr_factor}]
+    optimiser = torch.optim.SGD(groups, args.lr, args.momentum, weight_decay=args.weight_decay, fused=True)
+    run.resume({"model": T, "centroids": bars, "optimiser": optimiser, "scaler": scaler})
+
+    def load(t: int, rng: np.random.Generator) -> list[np.ndarray]:
+        batches = [c.batch(rng) for c in (crops if t < warmup else crops + real)]
+        return [np.concatenate(part) for part in zip(*batches, strict=True)]
+
+    for t, batch, rng in run.steps(load):
+        for group in optimiser.param_groups:
+            group["lr"] = args.lr * group["factor"] * (1 - t / args.steps) ** args.power
+        images, maps = (common.to_device(array, device) for array in batch)
+        phase = "warm-up" if t < warmup else "unfiltered" if t < warmup + args.m else "filtered"
+        loss, logged, shown = step(T, bars, images, maps.long(), phase, dtype, rng)
+        scaler.scale(loss).backward()
+        run.update(scaler, optimiser)
+        run.log(t + 1, logged, now=t + 1 == warmup)
+        if run.due(t + 1, args.save_every):
+            if not common.RANK:
+                run.show(t + 1, "preview.png", preview(images, shown, len(sources), T.config.classes))
+            run.save(t + 1)
+    T.save(args.out / "model")
+    run.write(finished=True)
+
+
+if __name__ == "__main__":
+    main()
