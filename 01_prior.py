@@ -35,8 +35,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = p.add_argument
     add("--model", type=Path, required=True, help="a run folder, its model/, or a .pth of MIC, HRDA or DAFormer")
     add("--data", required=True, help="NAME[:SPLIT]=ROOT or a plain folder")
-    add("--window", type=common.number(int, 0),
-        help="sliding window; the stride and HRDA's detail crop are half of it; 0 is the whole image; unset: the model's")
+    add(
+        "--window",
+        type=common.number(int, 0),
+        help="sliding window, twice the stride and HRDA's detail crop; 0 is the whole image; unset: the model's",
+    )
     add("--scale", type=common.number(float, 0.01), help="of the dataset's training size; unset: the model's")
     add("--batch", type=common.COUNT, default=2, help="windows in one pass")
     add("--colour", action="store_true", help="also write every prediction in colour, to OUT/colour/")
@@ -185,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         common.say(f"no score: {data.spec} is labelled with other classes than the model's")
         labelled = set()
     free = {"batch": None, "colour": None, "synthia": None}  # these change no label
-    run = common.Run(args, [data], model=common.model_digest(args.model), data=data.fingerprint(), **free)
+    run = common.Run(args, [data], "labels", model=common.model_digest(args.model), data=data.fingerprint(), **free)
     run.write()
 
     def path(name: str) -> Path:

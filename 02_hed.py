@@ -48,7 +48,7 @@ class HED(nn.Module):
 
     def forward(self, rgb: Tensor) -> Tensor:
         """(B, 3, H, W) in 0..255 → edge probabilities (B, H, W): side logits are averaged before the sigmoid."""
-        x, sides = rgb - self.norm, []
+        x, sides = rgb - self.norm, list[Tensor]()
         for block in self.children():
             x, side = block(F.max_pool2d(x, 2) if sides else x)
             sides.append(common.upsample(side.float(), rgb.shape[2:]))
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with common.reading(f"the HED weights {args.hed}"):
         file = common.model_file(args.hed, "ControlNetHED.pth")
         hed = common.place(load(file), device)
-    run = common.Run(args, [data], data=data.fingerprint(), hed=common.digest(file))
+    run = common.Run(args, [data], "edges", data=data.fingerprint(), hed=common.digest(file))
     run.write()
     paths = {name: args.out / "edges" / f"{name}.png" for name in data.names}
     todo = [name for name in common.mine(data.names) if not paths[name].exists()]

@@ -33,9 +33,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prior", type=Path, required=True, help="01's --out for the target")
     add("--edges", type=Path, required=True, help="02's --out for the target")
     add("--sd", default="stable-diffusion-v1-5/stable-diffusion-v1-5", help="hub id or folder (ours: ControlNet's)")
-    add("--captioner", default="Salesforce/blip-image-captioning-base", help="BLIP, by hub id or folder (variant: ours)")
-    add("--subdomains", nargs="+", metavar="[FOLDER=]WORD",
-        help="the prompts' weather: one WORD for all images, or one for each folder; unset: the dataset's own")
+    add(
+        "--captioner", default="Salesforce/blip-image-captioning-base", help="BLIP, by hub id or folder (variant: ours)"
+    )
+    add(
+        "--subdomains",
+        nargs="+",
+        metavar="[FOLDER=]WORD",
+        help="the prompts' weather: one WORD for all images, or one for each folder; unset: the dataset's own",
+    )
     add("--size", type=common.width_x_height, default="1344x768", help="of the resized view and the crop (paper)")
     common.training_flags(p, steps=20000, why="ours: the paper says only 160 hours", save_every=500)
     add("--batch", type=COUNT, default=4, help="views in one pass, resized and cropped in turn (paper)")
@@ -45,9 +51,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--weight-decay", type=AMOUNT, default=0.01, help="(ControlNet)")
     add("--decay", type=common.SHARE, default=0, help="the rates fall to zero over this last share of the steps (ours)")
     add("--prompt-dropout", type=common.SHARE, default=0.01, help="(paper)")
-    add("--init-epochs", type=AMOUNT, default=2, help="when init/ is saved; an epoch is both views of each image (paper)")
-    add("--checkpointing", action=argparse.BooleanOptionalAction, default=True,
-        help="recompute activations to save memory (ControlNet)")
+    add(
+        "--init-epochs",
+        type=AMOUNT,
+        default=2,
+        help="when init/ is saved; an epoch is both views of each image (paper)",
+    )
+    add(
+        "--checkpointing",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="recompute activations to save memory (ControlNet)",
+    )
     add("--preview-every", type=COUNT, default=500, help="steps between previews")
     add("--preview-steps", type=COUNT, default=20, help="DDIM steps of a preview")
     add("--preview-guidance", type=AMOUNT, default=9, help="guidance of a preview")
@@ -92,7 +107,9 @@ def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
     for name in data.names:
         matches = [words[folder] for folder in (*name.split("/")[:-1], data.subdomain(name)) if folder in words]
         if not matches:
-            raise InputError(f"--subdomains has no word for {data.files[name]}; give FOLDER=WORD for one of its folders")
+            raise InputError(
+                f"--subdomains has no word for {data.files[name]}; give FOLDER=WORD for one of its folders"
+            )
         found[name] = matches[0]
     return found
 
@@ -121,7 +138,9 @@ def diffusion_loss(net: UDAControlNet, batch: Sequence[View], prompts: Sequence[
     return F.mse_loss(net(z_tau, tau, c_p, net.rcf(y, h)), epsilon)
 
 
-def preview(net: UDAControlNet, batch: list[View], prompts: list[str], args: argparse.Namespace) -> list[list[np.ndarray]]:
+def preview(
+    net: UDAControlNet, batch: list[View], prompts: list[str], args: argparse.Namespace
+) -> list[list[np.ndarray]]:
     rows = []
     for seed, (view, prompt) in enumerate(zip(batch, prompts, strict=True)):
         _, y, h = stack([view], net.unet.device)
@@ -185,7 +204,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         crop_captions = iter(captioner(crops) if crops else ())  # before the passes, which then never wait for the host
         captions = [next(crop_captions) if view.cropped else whole_captions[view.name] for view in batch]
         prompts = [net.prompt(words[view.name], caption, view.y) for view, caption in zip(batch, captions, strict=True)]
-        prompts = ["" if u < args.prompt_dropout else p for u, p in zip(common.mine(rng.random(per_step)), prompts, strict=True)]
+        prompts = [
+            "" if u < args.prompt_dropout else p
+            for u, p in zip(common.mine(rng.random(per_step)), prompts, strict=True)
+        ]
         for group, rate in zip(optimiser.param_groups, rates, strict=True):
             group["lr"] = rate * common.decay(t, args)
         total = torch.zeros((), device=device)

@@ -36,10 +36,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prior", type=Path, required=True, help="01's --out for that dataset")
     add("--edges", type=Path, required=True, help="02's --out for that dataset")
     add("--subdomains", nargs="+", help="draw only these of the model's sub-domains; unset: all (paper)")
-    add("--size", type=common.width_x_height,
-        help="WxH to draw at; unset: as many pixels as 03 trained on, in each frame's own aspect ratio (ours)")
+    add(
+        "--size",
+        type=common.width_x_height,
+        help="WxH to draw at; unset: as many pixels as 03 trained on, in each frame's own aspect ratio (ours)",
+    )
     add("--ddim-steps", type=COUNT, default=20, help="(ours: ControlNet's demo)")
-    add("--guidance", type=common.AMOUNT, default=9, help="against the empty prompt; 1 is none (ours: ControlNet's demo)")
+    add(
+        "--guidance",
+        type=common.AMOUNT,
+        default=9,
+        help="against the empty prompt; 1 is none (ours: ControlNet's demo)",
+    )
     add("--seed", type=int, default=0, help="with a frame's name, gives its noise and sub-domain")
     add("--sd", help="where the diffusion model is now, if it has moved since 03")
     add("--captioner", help="BLIP, by hub id or folder; unset: 03's")
@@ -118,7 +126,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.source:
             common.write_png(path("labels", frame.name), frame.label)
         common.write_text(path("prompts", frame.name, ".txt"), prompt)
-        image = common.resize_smooth(drawing.clip(0, 255).round().astype(np.uint8), (frame.x.shape[1], frame.x.shape[0]))
+        image = common.resize_smooth(
+            drawing.clip(0, 255).round().astype(np.uint8), (frame.x.shape[1], frame.x.shape[0])
+        )
         common.write_png(path("images", frame.name), image)  # last: an image that exists marks a finished frame
         return True
 
@@ -132,7 +142,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not common.RANK:
         common.write_text(args.out / "classes.txt", "\n".join(classes))
         shown = map(read, common.spread([name for name in data.names if path("images", name).exists()]))
-        rows = [(f.x, common.colourise(f.y, classes), f.h, np.array(common.decode(path("images", f.name)))) for f in shown]
+        rows = [
+            (f.x, common.colourise(f.y, classes), f.h, np.array(common.decode(path("images", f.name)))) for f in shown
+        ]
         common.write_grid(args.out / "preview.png", rows)
     run.write(finished=True, rejected=rejected)
 

@@ -29,6 +29,7 @@ THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "b
           "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
 MIT = "nvidia/mit-b5"
 TRUSTED, MARGIN = 0, 1  # regions of a target crop; its padding is IGNORE
+Terms = dict[str, Tensor]
 Batch = dict[str, tuple[np.ndarray, np.ndarray]]  # domain → images (B, H, W, 3), labels or regions (B, H, W)
 
 
@@ -40,8 +41,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--pseudo-source", nargs="+", default=[], help="folders drawn from source labels, for Eq. 5")
     add("--pseudo-target", nargs="+", default=[], help="folders drawn from the target prior; they join the target")
     common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop="512 (DAFormer)")
-    add("--setting", choices=["acdc", "gta"], default="acdc",
-        help="MIC's two recipes. acdc masks source and target; gta masks jittered targets and distrusts their margins")
+    add(
+        "--setting",
+        choices=["acdc", "gta"],
+        default="acdc",
+        help="MIC's two recipes. acdc masks source and target; gta masks jittered targets and distrusts their margins",
+    )
     common.training_flags(p, steps=40000, why="MIC; for refinement, ours", save_every=1000)
     add("--batch", type=COUNT, default=2, help="images from each domain, over all processes (MIC)")
     add("--lr", type=AMOUNT, default=6e-5, help="of the backbone (paper)")
@@ -56,8 +61,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--jitter", type=SHARE, default=0.2, help="strength of the colour jitter (MIC)")
     add("--mask-ratio", type=SHARE, default=0.7, help="(MIC)")
     add("--mask-blocks", type=COUNT, default=16, help="along a crop's side: 64 px at crop 1024 (MIC)")
-    add("--lambda", dest="lam", type=AMOUNT, default=0.968,
-        help="Eq. 5 drops a label contradicted with this confidence; above 1 it drops none (ours: MIC's threshold)")
+    add(
+        "--lambda",
+        dest="lam",
+        type=AMOUNT,
+        default=0.968,
+        help="Eq. 5 drops a label contradicted with this confidence; above 1 it drops none (ours: MIC's threshold)",
+    )
     args = p.parse_args(argv)
     if args.pseudo_target and not args.target:
         p.error("--pseudo-target joins the target set, so it needs --target")
@@ -210,8 +220,10 @@ def update_teacher(teacher: nn.Module, student: nn.Module, t: int, alpha: float)
     torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], 1 - min(1 - 1 / (t + 1), alpha))
 
 
-def losses(args: argparse.Namespace, M: Segmentor, teacher: Segmentor | None, imagenet: Backbone | None, things: Tensor,
-           batch: Batch, rng: np.random.Generator) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:  # fmt: skip
+def losses(
+    args: argparse.Namespace, M: Segmentor, teacher: Segmentor | None, imagenet: Backbone | None, things: Tensor,
+    batch: Batch, rng: np.random.Generator,
+) -> Iterator[tuple[Terms, Terms]]:  # fmt: skip
     """One step, as (losses, statistics) for each pass. The caller back-propagates a pass before the next is built."""
 
     def tensors(domain: str) -> tuple[Tensor, Tensor]:
@@ -272,7 +284,10 @@ def make_optimiser(M: Segmentor, args: argparse.Namespace) -> torch.optim.AdamW:
     groups = [
         {"params": [p for p in M.backbone.parameters() if p not in norms], "factor": 1},
         {"params": [p for p in M.backbone.parameters() if p in norms], "factor": 1, "weight_decay": 0},
-        {"params": [p for n, p in M.named_parameters() if not n.startswith("backbone.")], "factor": args.head_lr_factor},
+        {
+            "params": [p for n, p in M.named_parameters() if not n.startswith("backbone.")],
+            "factor": args.head_lr_factor,
+        },
     ]
     return torch.optim.AdamW(groups, args.lr, weight_decay=args.weight_decay, fused=True)
 
@@ -344,7 +359,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             group["lr"] = args.lr * group["factor"] * schedule(t, args.steps, args.warmup * args.steps)
         if teacher:
             update_teacher(teacher, M, t, args.alpha)
-        logged = {}
+        logged: Terms = {}
         with common.autocast(device, dtype):  # one context, so the weights are cast once for all passes
             for terms, statistics in losses(args, M, teacher, imagenet, things, batch, rng):
                 with torch.autocast(device.type, enabled=False):

@@ -36,8 +36,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--bars-target", action=switch, default=True, help="off: Eq. 15 loses its second term (Table 5)")
     common.segmentor_flags(p, backbone=f"{RESNET} (paper)", crop=f"{CROP} (official code)")
     common.training_flags(p, steps=80000, why="ours; the warm-up counts", save_every=1000)
-    add("--warmup", type=common.number(int, 0),
-        help="first steps, on translations alone; unset: half of --steps, or none after --init (ours)")
+    add(
+        "--warmup",
+        type=common.number(int, 0),
+        help="first steps, on translations alone; unset: half of --steps, or none after --init (ours)",
+    )
     add("--m", type=common.number(int, 0), default=300, help="steps until centroids take filtered labels (paper)")
     add("--batch", type=COUNT, default=1, help="translations and real images of each target, over all processes (ours)")
     add("--lr", type=AMOUNT, default=2.5e-4, help="SGD's (paper)")
@@ -130,7 +133,9 @@ def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dty
     confidence, Y_T = prediction.logits.detach().chunk(2)[1].softmax(1).max(1)  # T's own: there is no teacher
     Y_T = Y_T.masked_fill(padding == IGNORE, IGNORE)
     Y_S_bars, Y_T_bars = bars(F_ST, Y_S, F_T, Y_T, switched=phase == "filtered")
-    on_translated, on_target = prediction.halves()
+    details = (None, None) if prediction.detail is None else prediction.detail.chunk(2)
+    halves = zip(prediction.logits.chunk(2), details, strict=True)
+    on_translated, on_target = (prediction._replace(logits=logits, detail=detail) for logits, detail in halves)
     terms = {"translated": common.segmentation_loss(on_translated, Y_S_bars)}  # Eq. 15
     if bars.target:
         terms["target"] = common.segmentation_loss(on_target, Y_T_bars)
@@ -148,7 +153,7 @@ def translations(args: argparse.Namespace, targets: dict[str, Dataset]) -> list[
     specs = []
     for item in args.translated:
         names = common.finished_run(Path(item)).get("targets")
-        specs += [f"{name}={Path(item, name)}" for name in names] if names else [item]
+        specs += [str(Path(item, name)) for name in names] if names else [item]
     found = common.named_targets(specs)
     if missing := [name for name in targets if name not in found]:
         raise InputError(f"--translated has no translation for the target '{missing[0]}', only for {[*found]}")

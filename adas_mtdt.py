@@ -37,8 +37,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     which.add_argument("--target", nargs="+", help="unlabelled datasets, each with its own name")
     which.add_argument("--model", type=Path, help="an earlier run or its model/: translate with it, and do not train")
     add("--classes", type=int, choices=common.CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
-    add("--perceptual", default="timm/vgg19.tv_in1k",
-        help="by hub id or folder, or random:vgg19. VGG19 is read at relu4_2 (paper), a ResNet or MiT at stride 8")
+    add(
+        "--perceptual",
+        default="timm/vgg19.tv_in1k",
+        help="by hub id or folder, or random:vgg19. VGG19 is read at relu4_2 (paper), a ResNet or MiT at stride 8",
+    )
     add("--crop", type=common.number(int, 32), default=768, help="a multiple of 2 (official code)")
     add("--scale", type=common.number(float, 0.01), help="of each dataset's training size; unset: --model's, else 1")
     common.training_flags(p, steps=12000, why="ours: as many images as the official code sees", save_every=1000)
@@ -278,18 +281,21 @@ def train(args: argparse.Namespace, run: common.Run, net: MTDTNet, source: Datas
             run.save(t + 1)
 
 
-def translate(args: argparse.Namespace, net: MTDTNet, source: Dataset, names: Sequence[str], dtype: torch.dtype) -> None:
+def translate(
+    args: argparse.Namespace, net: MTDTNet, source: Dataset, names: Sequence[str], dtype: torch.dtype
+) -> None:
     """Writes the source as each target sees it, at the source's own size and with its labels."""
-    identity = {"model": common.digest((common.model_folder(args.model, "model") if args.model else args.out / "model")
-                                       / "model.safetensors"), "source": source.fingerprint(labels=True)}  # fmt: skip
+    model = common.model_digest(args.model or args.out / "model")
     runs = []
     for name in names:
         own = copy.copy(args)
         own.out, record = args.out / name, args.out / name / "run.json"
-        if not common.RANK and record.exists() and common.read_record(record)["identity"]["model"] != identity["model"]:
-            shutil.rmtree(own.out.rename(args.out / f".stale-{name}"))  # --steps was raised since
+        if not common.RANK and record.exists() and common.read_record(record)["identity"]["model"] != model:
+            shutil.rmtree(own.out / "images", ignore_errors=True)  # --steps was raised since
+            shutil.rmtree(own.out / "labels", ignore_errors=True)
+            (own.out / "classes.txt").unlink(missing_ok=True)
         common.barrier()
-        runs.append(common.Run(own, [], target=None, **identity))
+        runs.append(common.Run(own, [], target=None, model=model, source=source.fingerprint(labels=True)))
         runs[-1].write(training_size=source.size, lacks=source.lacks)
     todo = [n for n in common.mine(source.names) if not all((r.out / "images" / f"{n}.png").exists() for r in runs)]
 
@@ -326,19 +332,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.model:
         config, weights = common.load_model(args.model, "model", "MTDT-Net")
     else:
-        config = {"classes": common.source_classes(source, args.classes), "targets": [*targets], "scale": args.scale or 1}
+        config = {
+            "classes": common.source_classes(source, args.classes),
+            "targets": [*targets],
+            "scale": args.scale or 1,
+        }
     if taken := [n for n in config["targets"] if n in ("model", "previews", "tensorboard") or "." in n]:
         raise InputError(f"a target cannot be called '{taken[0]}', as its folder would be; rename it with NAME=FOLDER")
     args.scale = args.scale or config["scale"]
     source.expect(config["classes"])
-    run = common.Run(
-        args, [source, *targets.values()], model=common.model_digest(args.model), source=source.fingerprint(labels=True),
-        target={name: data.fingerprint() for name, data in targets.items()},
-    )  # fmt: skip
+    inputs = {"source": source.fingerprint(labels=True), "target": {k: d.fingerprint() for k, d in targets.items()}}
+    run = common.Run(args, [source, *targets.values()], model=common.model_digest(args.model), **inputs)
     net = common.place(MTDTNet(len(config["classes"]), len(config["targets"])), device)
     if args.model:
         with common.reading(args.model):
             net.load_state_dict(weights)
+        source.survey(args.workers, labels=True)
         run.write()
     else:
         train(args, run, net, source, [*targets.values()], dtype, scaler)

@@ -6,6 +6,7 @@ transformers, diffusers, torchvision and TensorBoard are imported where they are
 import argparse
 import atexit
 import ctypes
+import glob
 import hashlib
 import json
 import math
@@ -20,6 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from importlib import metadata
 from itertools import product
 from pathlib import Path
@@ -134,7 +136,7 @@ DATASETS = {
         {CITYSCAPES: "0 3 29 20 21 26 25 24 32 5 33 6 8 12 13 14 17 9 10",
          SEVEN: "0,2,3 19-21,29 23-26 32 33 6,8 9-18"}, range(40)),
     "mapillary": Layout(
-        [f"{s}/images | * | {s}/{labels} | .png" for s in ("{folder}", "{split}") for labels in ("v1.2/labels", "labels")],
+        [f"{s}/images | * | {s}/{v}labels | .png" for s in ("{folder}", "{split}") for v in ("v1.2/", "")],
         (2048, 1536),
         {CITYSCAPES: "13,24,41 2,15 17 6 3 45,47 48 50 30 29 27 19 20-22 55 61 54 58 57 52",
          SEVEN: "7-15,23,24,29 2-6,16-18 43-50 30 27 19-22 52-62"}, range(66),
@@ -151,10 +153,10 @@ for _alias, _name in {"gta": "gta5", "bdd": "bdd100k", "dark_zurich": "darkzuric
 def find_images(folders: Sequence[Path], pattern: str) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for folder in folders:
-        for file in folder.glob(pattern):
-            parts = file.parts[len(folder.parts) :]
+        for found in glob.iglob(pattern, root_dir=folder, recursive=True):  # follows links, and skips hidden files
+            file, parts = folder / found, found.split(os.sep)
             if file.suffix.lower() in (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp") and not any(
-                part.startswith(".") or part.lower() in ("labels", "__macosx") for part in parts
+                part.lower() in ("labels", "__macosx") for part in parts
             ):
                 name = "/".join((*parts[:-1], file.stem))
                 if files.setdefault(name, file) != file:
@@ -164,6 +166,8 @@ def find_images(folders: Sequence[Path], pattern: str) -> dict[str, Path]:
 
 class Dataset:
     """`NAME[:SPLIT]=ROOT` or a plain folder. Only `label`, and methods given labels=True, open a label file."""
+
+    name: str
 
     def __init__(self, spec: str) -> None:
         named = None if os.path.isdir(spec) else re.fullmatch(r"([^/:=]+)(?::([^/=]+))?=(.+)", spec)
@@ -271,25 +275,23 @@ class Dataset:
     def keep_labelled(self) -> "Dataset":
         """Drops BDD100K's few frames without a mask, as any download's. In a plain folder a gap is an error."""
         missing = {name for name in self.names if not self.label_file(name).exists()}
-        if missing and (not self.layout or len(missing) > 0.01 * len(self.names) + 1 or len(missing) == len(self.names)):
+        if missing and (
+            not self.layout or len(missing) > 0.01 * len(self.names) + 1 or len(missing) == len(self.names)
+        ):
             raise InputError(f"{self.label_file(min(missing))} is missing ({len(missing)} of {len(self.names)} labels)")
         if missing:
             say(f"{self.spec}: skipped {len(missing)} frames without a label")
             self.names = [name for name in self.names if name not in missing]
         return self
 
-    def paths(self, labels: bool) -> list[Path]:
-        return [*self.files.values(), *(map(self.label_file, self.names) if labels else ())]
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        return {name: stamp(path) for name, path in self.files.items()}
 
     def fingerprint(self, labels: bool = False) -> str:
-        """Of each file's size and last bytes, where a PNG has its checksum. It survives copying, and reads little."""
-        digest = hashlib.sha256(json.dumps([*self.files]).encode())
-        for path in self.paths(labels):
-            with reading(path), path.open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(size - 4096, 0))
-                digest.update(size.to_bytes(8) + file.read())
-        return f"{len(self.files)} frames {digest.hexdigest()[:12]}"
+        """Tells whether the files have changed, wherever they have been moved."""
+        of_labels = [stamp(self.label_file(name)) for name in self.names] if labels else []
+        return f"{len(self.files)} frames {seed_of(self.stamps, of_labels):x}"
 
     def survey(self, workers: int, labels: bool) -> np.ndarray:
         """Reads every file once, so that a bad one stops the run before it starts. With labels, counts each frame's
@@ -299,14 +301,17 @@ class Dataset:
             image = self.image(name)
             return np.bincount(self.label(name, image).ravel(), minlength=256) if labels else np.zeros(0, np.int64)
 
+        paths = [*self.files.values(), *(map(self.label_file, self.names) if labels else ())]
         with reading(self.spec):
-            stamps = [(os.path.abspath(p), (s := p.stat()).st_size, s.st_ctime_ns) for p in self.paths(labels)]
-        key = seed_of(FORMAT, stamps, self.classes, self.layout and self.layout.ids[self.classes])
+            changes = [(os.path.abspath(p), (s := p.stat()).st_size, s.st_ctime_ns) for p in paths]
+        key = seed_of(FORMAT, changes, self.classes, self.layout and self.layout.ids[self.classes])
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "controluda", f"{key:x}.npy")
         try:
             pixels = np.load(cache)
         except (OSError, ValueError, EOFError):
-            pixels = np.stack([*progress(prefetch(count, self.names, workers), f"checking {self.name}", len(self.names))])
+            pixels = np.stack(
+                [*progress(prefetch(count, self.names, workers), f"checking {self.name}", len(self.names))]
+            )
             with suppress(InputError), atomic(cache, tag=os.getpid()) as partial, partial.open("wb") as file:
                 np.save(file, pixels)  # a read-only home only costs time
         if labels and not pixels[:, :IGNORE].any():
@@ -671,10 +676,6 @@ class Prediction(NamedTuple):
     detail: Tensor | None = None  # HRDA's logits in `box` alone, at full resolution
     box: tuple[slice, ...] = ()
 
-    def halves(self) -> list["Prediction"]:
-        details = (None, None) if self.detail is None else self.detail.chunk(2)
-        return [self._replace(logits=a, detail=b) for a, b in zip(self.logits.chunk(2), details, strict=True)]
-
 
 class Segmentor(nn.Module):
     """DeepLabv2, DAFormer, or HRDA around that. Images are normalised by `normalise`."""
@@ -706,10 +707,14 @@ class Segmentor(nn.Module):
         context = self.head.classify(decoded := self.head.decode(features))  # stride 8 with HRDA
         if not self.config.hrda:
             return Prediction(upsample(context, size), features[-1], decoded)
-        side, quarter, a = self.config.window // 2, (size[0] // 4, size[1] // 4), self.scale_attention(features).sigmoid()
+        side, quarter, a = (
+            self.config.window // 2,
+            (size[0] // 4, size[1] // 4),
+            self.scale_attention(features).sigmoid(),
+        )
+        detail, box = None, tuple[slice, ...]()
         if corner is None:
             placed = slide(lambda crops: self.head(self.backbone(crops)), x, side, batch=9, stride=4)
-            detail, box = None, ()
         else:
             top, left = corner
             box = (slice(None), slice(top, top + side), slice(left, left + side))
@@ -914,7 +919,9 @@ class UDAControlNet(nn.Module):
         """ε_{φ,θ}(z^τ, τ, c^p, c^f) of Eq. 2."""
         z = z.to(self.unet.dtype, memory_format=torch.channels_last)
         down, mid = self.controlnet(z, tau, c_p, c_f, return_dict=False)
-        return self.unet(z, tau, c_p, down_block_additional_residuals=down, mid_block_additional_residual=mid)[0].float()
+        return self.unet(z, tau, c_p, down_block_additional_residuals=down, mid_block_additional_residual=mid)[
+            0
+        ].float()
 
     @torch.no_grad()
     def sample(self, prompts: list[str], y: Tensor, h: Tensor, seeds: list[int], steps: int, guidance: float) -> Tensor:
@@ -954,6 +961,14 @@ class Captioner:
 def seed_of(*keys: object) -> int:
     """The same number in every process, unlike hash()."""
     return int.from_bytes(hashlib.sha256(json.dumps(keys).encode()).digest()[:7])
+
+
+def stamp(path: Path) -> str:
+    """Of a file's size and last bytes, where a PNG has its checksum: quick enough for every frame of a dataset."""
+    with reading(path), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 4096, 0))
+        return hashlib.sha256(size.to_bytes(8) + file.read()).hexdigest()[:12]
 
 
 def digest(path: Path) -> str:
@@ -1057,7 +1072,7 @@ def model_folder(path: Path, inside: str) -> Path:
 
 
 def model_digest(path: Path | None, inside: str = "model") -> str | None:
-    return path and digest(path if path.is_file() else model_folder(path, inside) / "model.safetensors")
+    return digest(path if path.is_file() else model_folder(path, inside) / "model.safetensors") if path else None
 
 
 def load_model(path: Path, inside: str, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -1175,13 +1190,15 @@ class Run:
 
     FREE = ("out", "workers", "steps", "save_every", "preview_every", "checkpointing")  # may differ on a rerun
 
-    def __init__(self, args: argparse.Namespace, data: Iterable[Dataset], /, **inputs: object) -> None:
+    def __init__(self, args: argparse.Namespace, data: Sequence[Dataset], each: str = "", /, **inputs: object) -> None:
+        """`each` is the subfolder, if any, that gets one PNG for each frame of --data."""
         self.args, self.out = args, args.out
         for dataset in data:
             if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in dataset.folders + dataset.labels):
                 raise InputError(f"--out {self.out} lies among the files of {dataset.spec}")
         identity = {key: value for key, value in (vars(args) | inputs).items() if key not in self.FREE}
         self.record = json.loads(json.dumps({"settings": vars(args), "identity": identity}, default=str))
+        self.record["frames"] = data[0].stamps if each else {}
         with reading(self.out):
             held = {name for name in os.listdir(self.out) if name[0] != "."} if self.out.exists() else set()
         if held and "run.json" not in held:
@@ -1189,6 +1206,9 @@ class Run:
         if held - {"run.json", "log.jsonl", "tensorboard"}:  # a run that failed before its first result binds nothing
             before = read_record(self.out / "run.json")
             old, new = before.get("identity", {}), self.record["identity"]
+            done = {n: s for n, s in before.get("frames", {}).items() if (self.out / each / f"{n}.png").exists()}
+            if each and not before.get("finished") and done.items() <= data[0].stamps.items():
+                old["data"] = new["data"]  # a frame that stopped the run may be mended or removed
             if odd := [f"--{k.replace('_', '-')} was {old.get(k)}, is {new.get(k)}" for k in new | old
                        if old.get(k) != new.get(k)]:  # fmt: skip
                 raise InputError(f"{self.out} holds a run with other settings or inputs: {'; '.join(odd[:4])}")
@@ -1200,6 +1220,7 @@ class Run:
     def write(self, finished: bool = False, **facts: object) -> None:
         """All processes call this, and it waits for them."""
         self.record |= {"format": FORMAT, "finished": finished, **facts}
+        self.record["starts"][-1]["peak_gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
         barrier()
         if not RANK:
             write_text(self.out / "run.json", json.dumps(self.record, indent=1))
@@ -1267,7 +1288,7 @@ class Run:
         means, self.sums, self.logged = dict(zip(self.sums, values.tolist(), strict=True)), {}, done
         if bad := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise InputError(f"the term '{bad[0]}' is not finite by step {done}; any earlier checkpoint is kept. "
-                             "Try a lower learning rate or another --precision")  # fmt: skip
+                             "Try a lower learning rate or another --precision, in a new --out")  # fmt: skip
         if not RANK:
             self.bar.set_postfix(means, refresh=False)
             with (self.out / "log.jsonl").open("a") as file:
@@ -1289,7 +1310,9 @@ class Run:
 
 def training_flags(p: argparse.ArgumentParser, steps: int, why: str, save_every: int) -> None:
     p.add_argument("--steps", type=COUNT, default=steps, help=f"optimiser steps ({why})")
-    p.add_argument("--seed", type=number(int, 0, 2**63), default=0, help="of new weights, the data and all other chance")
+    p.add_argument(
+        "--seed", type=number(int, 0, 2**63), default=0, help="of new weights, the data and all other chance"
+    )
     p.add_argument("--save-every", type=COUNT, default=save_every, help="steps between checkpoints")
 
 

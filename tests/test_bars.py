@@ -109,6 +109,8 @@ def test_deeplab_has_stride_8_feeds_bars_its_classifiers_input_and_is_scored_by_
     model = common.Segmentor.load(out).eval()
     prediction = model(torch.randn(1, 3, 64, 96))
     assert prediction.decoded.shape == (1, 32, 8, 12) and model.backbone.net.layer4[1].conv2.dilation == (4, 4)
-    assert torch.allclose(common.upsample(model.head.conv_seg(prediction.decoded), (64, 96)), prediction.logits, atol=1e-6)
+    assert torch.allclose(
+        common.upsample(model.head.conv_seg(prediction.decoded), (64, 96)), prediction.logits, atol=1e-6
+    )
     scored = run(prior, "--model", out, "--data", tiny.bad, out=tmp_path / "scores")
     assert record(scored, "metrics.json")["frames"] == 5

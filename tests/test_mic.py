@@ -170,7 +170,9 @@ def test_target_labels_change_no_weight(tiny, tmp_path):
     target = shutil.copytree(tiny.bad, tmp_path / "bad")
     for path in (target / "labels").rglob("*.png"):
         save(path, read(path)[::-1].copy())
-    assert same_weights(run(mic, *tiny.flags["mic"], "--target", target, out=tmp_path / "a") / "model", tiny.mic / "model")
+    assert same_weights(
+        run(mic, *tiny.flags["mic"], "--target", target, out=tmp_path / "a") / "model", tiny.mic / "model"
+    )
     other = run(mic, *tiny.flags["mic"], "--target", tiny.root / "bad-test", out=tmp_path / "b")
     assert not same_weights(other / "model", tiny.mic / "model")  # whereas its images do
 

@@ -48,7 +48,8 @@ def test_all_targets_in_one_batch_equal_one_at_a_time():
 
 
 @pytest.mark.parametrize(
-    "gan, adv_G, adv_D", [("log", math.log(0.25), -math.log(0.5) - math.log(0.25)), ("hinge", -math.log(3), 2 + math.log(3))]
+    "gan, adv_G, adv_D",
+    [("log", math.log(0.25), -math.log(0.5) - math.log(0.25)), ("hinge", -math.log(3), 2 + math.log(3))],
 )
 def test_eq7_to_11_by_hand(gan, adv_G, adv_D):
     """G draws only ones, the source is 3 and the targets 0 and -1; D says 0.5 to real and 0.75 to fake."""

@@ -1,6 +1,6 @@
 """Drawn street scenes with labels, as plain folders: OUT/day, and OUT/bad and OUT/bad-test with night/ and foggy/.
 
-    python -m tools.demo_scenes --out runs/demo/data
+python -m tools.demo_scenes --out runs/demo/data
 """
 
 import argparse
@@ -29,10 +29,10 @@ def scene(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     def box(name: str, x: float, bottom: float, w: float, h: float, shade: float = 1) -> None:
         fill(name, [(x, bottom - h), (x + w, bottom - h), (x + w, bottom), (x, bottom)], shade)
 
-    horizon, middle = rng.integers(55, 75), rng.integers(70, 120)
+    horizon, middle = int(rng.integers(55, 75)), int(rng.integers(70, 120))
     box("sky", 0, HEIGHT, WIDTH, HEIGHT)
     for x in rng.integers(-20, WIDTH, 5):
-        w, h = rng.integers(24, 48), rng.integers(20, 56)
+        w, h = int(rng.integers(24, 48)), int(rng.integers(20, 56))
         box("building", x, horizon, w, h)
         for dx in range(4, w - 6, 10):
             for dy in range(6, h - 8, 12):

@@ -1,6 +1,6 @@
 """The end of a recipe: a table of OUT/scores/<row>/metrics.json, and OUT/results.png with each row's predictions.
 
-    python -m tools.report runs/camvid --data camvid:dusk-test=data/camvid --rows source_only mic controluda
+python -m tools.report runs/camvid --data camvid:dusk-test=data/camvid --rows source_only mic controluda
 """
 
 import argparse
@@ -46,7 +46,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         maps = {"ground truth": data.label(name)}
         for row, folder in folders.items():
             maps[row] = common.read_map(folder / "labels" / f"{name}.png", None, len(data.classes))
-        grid.append([titled(data.image(name), "image"), *(titled(common.colourise(m, data.classes), t) for t, m in maps.items())])
+        grid.append(
+            [
+                titled(data.image(name), "image"),
+                *(titled(common.colourise(m, data.classes), t) for t, m in maps.items()),
+            ]
+        )
     common.write_grid(args.out / args.picture, grid)
     print("picture:", args.out / args.picture)
 

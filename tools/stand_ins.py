@@ -46,7 +46,9 @@ class Frames:
         return common.to_device(views, self.device).movedim(3, 1) / 127.5 - 1, words
 
 
-def fit(name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, lr: float, args: argparse.Namespace) -> None:
+def fit(
+    name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, lr: float, args: argparse.Namespace
+) -> None:
     optimiser = torch.optim.AdamW(common.place(model, args.device).parameters(), betas=(0.9, 0.99), fused=True)
     scaler = torch.GradScaler(args.device.type, enabled=args.dtype == torch.float16)
     for t in (bar := trange(steps, desc=name, mininterval=1)):

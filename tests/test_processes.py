@@ -1,0 +1,75 @@
+"""Every script in two CPU processes on loopback, against one process."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.helpers import bars, controlnet, files, hed, logged, mic, mtdt, prior, python, record, sample
+
+# One start for all scripts, to import torch's libraries once. BatchNorm's statistics and dropout's draws are each
+# process's own, so for comparing gradients both are held still.
+DRIVER = """
+import importlib, json, sys, torch
+sys.path.insert(0, ".")
+train = torch.nn.Module.train
+def still(self, mode=True):
+    name = type(self).__name__
+    return train(self, mode and "Drop" not in name and "BatchNorm" not in name)
+torch.nn.Module.train = still
+for script, flags in json.loads(sys.argv[1]):
+    importlib.import_module(script).main(flags)
+"""
+TWO = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+       "--local-addr=127.0.0.1"]  # fmt: skip
+ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="module")
+def outs(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("processes")
+    (root / "driver.py").write_text(DRIVER)
+    jobs = {"prior_t": (prior,), "edges_t": (hed,), "s2t": (sample,), "controlnet": (controlnet, "--steps", 1),
+            "controluda": (mic, "--steps", 1, "--crop", 128), "mtdt": (mtdt, "--steps", 1),
+            "bars": (bars, "--steps", 1, "--warmup", 0)}  # fmt: skip
+    for count, launcher in {"one": [], "two": TWO}.items():
+        calls = [(script.__name__, [*map(str, [*tiny.flags[name], *more, "--out", root / count / name])])
+                 for name, (script, *more) in jobs.items()]  # fmt: skip
+        python(*launcher, root / "driver.py", json.dumps(calls), env=ENV)
+    return root / "one", root / "two"
+
+
+@pytest.mark.parametrize("folder", ["prior_t/labels", "edges_t/edges", "s2t/images", "s2t/prompts"])
+def test_outputs_are_equal(outs, folder):
+    assert files(outs[0] / folder) == files(outs[1] / folder)
+
+
+def test_scores_are_equal_with_an_odd_number_of_frames(outs):
+    assert record(outs[0] / "prior_t", "metrics.json") == record(outs[1] / "prior_t", "metrics.json")
+    assert [record(out / "prior_t")["starts"][0]["processes"] for out in outs] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["controlnet", "controluda", "mtdt", "bars"])
+def test_a_steps_gradient_and_statistics_agree(outs, name):
+    def gradients(state):  # after one step, Adam's and SGD's first moments are multiples of the gradient
+        moments = [m for key in state if key.startswith("optimiser") for m in state[key]["state"].values()]
+        return torch.cat([m.get("exp_avg", m.get("momentum_buffer")).flatten() for m in moments])
+
+    one, two = (torch.load(out / name / "checkpoint.pt") for out in outs)
+    assert (gradients(one) - gradients(two)).norm() < 1e-3 * gradients(one).norm()
+    sums = [
+        [*s.get("centroids", {}).values(), *(v for k, v in s["model"].items() if "statistics" in k)] for s in (one, two)
+    ]
+    assert all(torch.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in zip(*sums, strict=True))
+    assert logged(outs[1] / name)[-1] == pytest.approx(logged(outs[0] / name)[-1], rel=1e-3)
+
+
+def test_two_processes_translate_every_frame(outs):
+    assert files(outs[0] / "mtdt/night/images").keys() == files(outs[1] / "mtdt/night/images").keys()
+
+
+def test_a_run_continues_under_torchrun(tiny, tmp_path):
+    out = shutil.copytree(tiny.mic, tmp_path / "mic")
+    python(*TWO, "--", mic.__file__, *tiny.flags["mic"], "--steps", 5, "--out", out, env=ENV)
+    assert [entry["step"] for entry in logged(out)] == [3, 5] and record(out)["finished"]
