@@ -497,7 +497,7 @@ class Backbone(nn.Module):
 
     def __init__(self, shape: dict[str, Any]) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.frozen_bn = shape, False
         self.net: Any
         if shape["type"] == "mit":
             from transformers import SegformerConfig, SegformerModel
@@ -546,8 +546,8 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
-        if os.environ.get("FREEZE") and self.shape["type"] != "mit":
-            self.net.eval()
+        if self.frozen_bn and self.shape["type"] != "mit":
+            self.net.eval()  # a ResNet has nothing else that depends on the mode
         return self
 
     def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
@@ -752,6 +752,7 @@ def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> Non
     add("--head-width", type=number(int, 4), help="unset: 256 (the official code's)")
     add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
     add("--hrda", action=argparse.BooleanOptionalAction, help="unset: on for MiT alone")
+    add("--freeze-bn", action="store_true", help="a ResNet keeps ImageNet's BatchNorm statistics (ours)")
     add("--classes", type=int, choices=CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
     add("--crop", type=COUNT, help=f"unset: 1024 with HRDA, else {crop}")
     add("--scale", type=number(float, 0.01), help="of each dataset's training size; unset: 1")
@@ -784,7 +785,7 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
     args.crop, cell = args.crop or config.window or (1024 if config.hrda else crop), 64 if config.hrda else 32
     if args.crop % cell:
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
-    config.window = args.crop if config.hrda else 0
+    config.window, model.backbone.frozen_bn = args.crop if config.hrda else 0, args.freeze_bn
     return model
 
 

@@ -90,7 +90,8 @@ def autoencoder(frames: Frames, args: argparse.Namespace) -> Any:
     def loss() -> Tensor:
         x, _ = frames.batch(8, 48)
         error = vae.decode(vae.encode(x).latent_dist.mode()).sample.float() - x
-        return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()  # keep edges sharp
+        chroma = error - error.mean(1, keepdim=True)  # edges and colour are small in a plain L1, and go first
+        return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean() + 3 * chroma.abs().mean()
 
     fit("autoencoder", vae, loss, args.vae_steps, 3e-3, args)
     with torch.no_grad():
