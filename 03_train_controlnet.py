@@ -165,7 +165,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = common.Run(args, [data], target=data.fingerprint(), **conditions.fingerprints)
 
     net = common.place(UDAControlNet(args.sd, conditions.classes), device)
-    net.check_size(args.size)
+    net.check(args.size, args.preview_steps)
+    config["base"] = net.base
     for frozen in (net.vae, net.clip):
         torch.nn.Module.to(frozen, dtype)  # what is trained stays fp32
     if args.checkpointing:
@@ -224,7 +225,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if run.due(t + 1, args.preview_every) and not common.RANK:
             with common.autocast(device, dtype):
                 run.show(t + 1, f"previews/{t + 1:06}.png", preview(net, shown, shown_prompts, args))
-        if run.due(t + 1, args.save_every):
+        if run.due(t + 1, args.save_every) or t + 1 == init_step:  # so that no resume rewrites init/
             run.save(t + 1)
     common.save_model(args.out / "final", "UDAControlNet", config, net.tuned.state_dict())
     common.say(f"{net.captions_cut} captions were shortened to fit CLIP")
@@ -232,4 +233,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    common.launch(main)

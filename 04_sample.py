@@ -93,11 +93,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         sd=None, **conditions.fingerprints,
     )  # fmt: skip
     net = UDAControlNet(args.sd or config["sd"], classes)
+    if net.base != config["base"]:
+        raise common.InputError(f"{args.controlnet} was not trained on {args.sd or config['sd']}")
     with common.reading(args.controlnet):
         net.tuned.load_state_dict(weights)  # the tuned decoder too
     del weights
     net = common.place(net, device).to(dtype).eval()
-    net.check_size(args.size or config["size"])
+    net.check(args.size or config["size"], args.ddim_steps)
     captioner = common.Captioner(args.captioner or config["captioner"], device, dtype)
     run.write(training_size=data.size, lacks=data.lacks)
 
@@ -150,4 +152,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    common.launch(main)

@@ -41,12 +41,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=common.number(int, 0),
         help="first steps, on translations alone; unset: half of --steps, or none after --init (ours)",
     )
-    add("--m", type=common.number(int, 0), default=300, help="steps until centroids take filtered labels (paper)")
+    add("--m", type=COUNT, default=300, help="steps until centroids take filtered labels (paper)")
     add("--batch", type=COUNT, default=1, help="translations and real images of each target, over all processes (ours)")
-    add("--lr", type=AMOUNT, default=2.5e-4, help="SGD's (paper)")
+    add("--optimiser", choices=["sgd", "adamw"], default="sgd", help="(paper); adamw suits short runs, and MiT")
+    add("--lr", type=AMOUNT, default=2.5e-4, help="(paper)")
     add("--head-lr-factor", type=AMOUNT, default=1, help="(official code)")
     add("--power", type=AMOUNT, default=0.9, help="of the polynomial decay (ours: DeepLab's)")
-    add("--momentum", type=common.SHARE, default=0.9, help="(paper)")
+    add("--momentum", type=common.SHARE, default=0.9, help="SGD's (paper)")
     add("--weight-decay", type=AMOUNT, default=5e-4, help="(paper)")
     args = p.parse_args(argv)
     if args.bars_source or args.bars_target:
@@ -84,6 +85,10 @@ class Centroids(nn.Module):
         self.n += seen
         self.mean += (centroid - self.mean) * (seen / self.n.clamp(min=1))[..., None]
 
+    def unseen(self, labels: Tensor) -> Tensor:
+        """Where a label's class has no centroid."""
+        return (F.pad(self.n, (0, 256 - self.n.shape[1])) == 0).gather(1, labels.view(len(self.n), -1)).view_as(labels)
+
     def select(self, features: Tensor, labels: Tensor) -> Tensor:
         """Eq. 13 and 14: a label stays where the nearest of these centroids is its own class's."""
         N, (_, C, h, w) = len(self.mean), features.shape
@@ -109,12 +114,13 @@ class BARS(nn.Module):
         if not switched:
             self.C_ST.update(F_ST, Y_S)
             self.C_T.update(F_T, Y_T)
-        Y_S = self.C_T.select(F_ST, Y_S) if self.source else Y_S
-        Y_T = self.C_ST.select(F_T, Y_T) if self.target else Y_T
+        Y_S_bars = self.C_T.select(F_ST, Y_S) if self.source else Y_S
+        Y_T_bars = self.C_ST.select(F_T, Y_T) if self.target else Y_T
         if switched:
-            self.C_ST.update(F_ST, Y_S)
-            self.C_T.update(F_T, Y_T)
-        return Y_S, Y_T
+            # Ours: a class with no centroid yet starts from unfiltered labels, or it could never get one.
+            self.C_ST.update(F_ST, torch.where(self.C_ST.unseen(Y_S), Y_S, Y_S_bars))
+            self.C_T.update(F_T, torch.where(self.C_T.unseen(Y_T), Y_T, Y_T_bars))
+        return Y_S_bars, Y_T_bars
 
 
 def kept(selected: Tensor, labels: Tensor) -> Tensor:
@@ -124,18 +130,23 @@ def kept(selected: Tensor, labels: Tensor) -> Tensor:
 def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dtype: torch.dtype,
          rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:  # fmt: skip
     """The loss, what to log, and the label maps to show. After the warm-up, the batch's second half is real targets."""
-    with common.autocast(images.device, dtype):
-        prediction = T(T.normalise(images.movedim(3, 1)), T.corner(rng))
+
+    def forward(x: Tensor) -> common.Prediction:
+        with common.autocast(x.device, dtype):
+            return T(T.normalise(x.movedim(3, 1)), T.corner(rng))
+
     if phase == "warm-up":
-        loss = common.segmentation_loss(prediction, maps)
+        loss = common.segmentation_loss(forward(images), maps)
         return loss, {"translated": loss}, [maps]
-    (Y_S, padding), (F_ST, F_T) = maps.chunk(2), prediction.decoded.detach().float().chunk(2)
-    confidence, Y_T = prediction.logits.detach().chunk(2)[1].softmax(1).max(1)  # T's own: there is no teacher
+    # Two passes. With one BatchNorm batch, T can give the real images whichever classes the translations leave over.
+    (I_ST, I_T), (Y_S, padding) = images.chunk(2), maps.chunk(2)
+    on_translated = forward(I_ST)
+    with torch.set_grad_enabled(bars.target):
+        on_target = forward(I_T)
+    confidence, Y_T = on_target.logits.detach().softmax(1).max(1)  # T's own pseudo labels: there is no teacher
     Y_T = Y_T.masked_fill(padding == IGNORE, IGNORE)
+    F_ST, F_T = on_translated.decoded.float(), on_target.decoded.float()
     Y_S_bars, Y_T_bars = bars(F_ST, Y_S, F_T, Y_T, switched=phase == "filtered")
-    details = (None, None) if prediction.detail is None else prediction.detail.chunk(2)
-    halves = zip(prediction.logits.chunk(2), details, strict=True)
-    on_translated, on_target = (prediction._replace(logits=logits, detail=detail) for logits, detail in halves)
     terms = {"translated": common.segmentation_loss(on_translated, Y_S_bars)}  # Eq. 15
     if bars.target:
         terms["target"] = common.segmentation_loss(on_target, Y_T_bars)
@@ -158,6 +169,17 @@ def translations(args: argparse.Namespace, targets: dict[str, Dataset]) -> list[
     if missing := [name for name in targets if name not in found]:
         raise InputError(f"--translated has no translation for the target '{missing[0]}', only for {[*found]}")
     return [found[name].keep_labelled() for name in targets or found]
+
+
+def make_optimiser(T: Segmentor, args: argparse.Namespace) -> torch.optim.Optimizer:
+    head = [p for name, p in T.named_parameters() if not name.startswith("backbone.")]
+    groups = [{"params": T.backbone.parameters(), "factor": 1}, {"params": head, "factor": args.head_lr_factor}]
+    if args.optimiser == "adamw":
+        return torch.optim.AdamW(groups, args.lr, weight_decay=args.weight_decay, fused=True)
+    sgd = torch.optim.SGD(groups, args.lr, args.momentum, weight_decay=args.weight_decay, fused=True)
+    for p in T.parameters():  # fused SGD would leave these uninitialised if fp16 skipped the first step
+        sgd.state[p]["momentum_buffer"] = torch.zeros_like(p)
+    return sgd
 
 
 def preview(images: Tensor, maps: Sequence[Tensor], N: int, classes: Sequence[str]) -> list[tuple[np.ndarray, ...]]:
@@ -187,9 +209,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     crops = [common.Crops([data], args, labels=True) for data in sources]
     real = [common.Crops([data], args, labels=False) for data in targets.values() if adapting]
     bars = BARS(len(sources), len(T.config.classes), T.config.width, args.bars_source, args.bars_target).to(device)
-    head = [p for name, p in T.named_parameters() if not name.startswith("backbone.")]
-    groups = [{"params": T.backbone.parameters(), "factor": 1}, {"params": head, "factor": args.head_lr_factor}]
-    optimiser = torch.optim.SGD(groups, args.lr, args.momentum, weight_decay=args.weight_decay, fused=True)
+    optimiser = make_optimiser(T, args)
     run.resume({"model": T, "centroids": bars, "optimiser": optimiser, "scaler": scaler})
 
     def load(t: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -214,4 +234,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    common.launch(main)

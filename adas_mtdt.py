@@ -286,6 +286,7 @@ def translate(
 ) -> None:
     """Writes the source as each target sees it, at the source's own size and with its labels."""
     model = common.model_digest(args.model or args.out / "model")
+    torch.backends.cudnn.benchmark = False  # frames differ in size
     runs = []
     for name in names:
         own = copy.copy(args)
@@ -340,6 +341,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if taken := [n for n in config["targets"] if n in ("model", "previews", "tensorboard") or "." in n]:
         raise InputError(f"a target cannot be called '{taken[0]}', as its folder would be; rename it with NAME=FOLDER")
     args.scale = args.scale or config["scale"]
+    if args.classes not in (None, len(config["classes"])):
+        raise InputError(f"--classes is {len(config['classes'])} in {args.model}, and cannot change")
     source.expect(config["classes"])
     inputs = {"source": source.fingerprint(labels=True), "target": {k: d.fingerprint() for k, d in targets.items()}}
     run = common.Run(args, [source, *targets.values()], model=common.model_digest(args.model), **inputs)
@@ -358,4 +361,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    common.launch(main)

@@ -4,7 +4,6 @@ transformers, diffusers, torchvision and TensorBoard are imported where they are
 """
 
 import argparse
-import atexit
 import ctypes
 import glob
 import hashlib
@@ -183,6 +182,9 @@ class Dataset:
             looked = self.list_download(root, self.layout)
         if not self.layout or not (self.files or named):
             looked = self.list_plain(root)
+        elif not named and root / "images" in self.folders:
+            raise InputError(f"{root} could be the {self.name} download or a plain folder, whose label ids differ: "
+                             f"write {self.name}={root} for the first, or any other NAME= for the second")  # fmt: skip
         self.names = list(self.files)
         if not self.names:
             raise InputError(f"no images for {spec}: nothing matches {looked}")
@@ -195,7 +197,7 @@ class Dataset:
         places = [place.format(split=self.split, folder=folder).split(" | ") for place in row.places]
 
         def find(part: str) -> list[Path]:  # in the root, or in folders named after the zips
-            return [root / part] if (root / part).is_dir() else sorted(root.glob(f"[!_.]*/{part}"))
+            return next(filter(None, (sorted(root.glob(top + part)) for top in ("", "[!_.]*/", "*/bdd100k/"))), [])
 
         for images, pattern, labels, ending in sorted(places, key=lambda place: not find(place[2])):
             self.folders, self.labels = find(images), find(labels) or [root / labels]
@@ -210,12 +212,13 @@ class Dataset:
         return str(root / places[0][0] / (subset or places[0][1]))
 
     def list_plain(self, root: Path) -> str:
-        if (root / self.split / "images").is_dir() or self.split != "train":
-            root = root / self.split
+        shared = read_classes(root)
+        if self.split != "train" or (root / "train").is_dir() and not (root / "images").is_dir():
+            root = root / self.split  # so that a test split beside it never reaches training
         made = finished_run(root)  # generated data keeps the scale of the dataset that it came from
         self.layout, self.size, self.lacks = None, made.get("training_size"), made.get("lacks", ())
         self.folders = [root / "images" if (root / "images").is_dir() else root]
-        self.labels, self.endings, self.classes = [root / "labels"], ("", ".png"), read_classes(root)
+        self.labels, self.endings, self.classes = [root / "labels"], ("", ".png"), read_classes(root) or shared
         self.files = find_images(self.folders, "**/*")
         return str(self.folders[0] / "**/*")
 
@@ -344,12 +347,12 @@ class Conditions:
         self.fingerprints, images = {}, data.fingerprint()
         for flag, folder, script in (("prior", self.prior, "01_prior.py"), ("edges", self.edges, "02_hed.py")):
             made = finished_run(folder.parent).get("identity", {})
-            self.fingerprints[flag] = f"{seed_of(made):x}"
             for name in data.names:
                 if not (folder / f"{name}.png").is_file():
                     raise InputError(f"{folder / name}.png is missing: run {script} on {data.spec}")
             if made.get("data", images) != images:
                 raise InputError(f"{folder.parent} was made from other images: run {script} on {data.spec}")
+            self.fingerprints[flag] = f"{seed_of([stamp(folder / f'{name}.png') for name in data.names]):x}"
         if not self.classes:
             raise InputError(f"{prior / 'classes.txt'} is missing: --prior takes the --out of 01_prior.py")
 
@@ -497,7 +500,7 @@ class Backbone(nn.Module):
 
     def __init__(self, shape: dict[str, Any]) -> None:
         super().__init__()
-        self.shape, self.frozen_bn = shape, False
+        self.shape = shape
         self.net: Any
         if shape["type"] == "mit":
             from transformers import SegformerConfig, SegformerModel
@@ -542,12 +545,6 @@ class Backbone(nn.Module):
                     conv.stride = (1, 1)
                     if conv.kernel_size == (3, 3):
                         conv.dilation = conv.padding = (reached // stride, reached // stride)
-        return self
-
-    def train(self, mode: bool = True) -> "Backbone":
-        super().train(mode)
-        if self.frozen_bn and self.shape["type"] != "mit":
-            self.net.eval()  # a ResNet has nothing else that depends on the mode
         return self
 
     def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
@@ -667,6 +664,8 @@ class SegmentorConfig:
     head: str = "daformer"
     stride: int = 32  # of the backbone's last stage
     lacks: Sequence[str] = ()  # classes that its source does not have, left out of the mIoU
+    crop: int = 0  # of its training, which --init continues
+    frozen_bn: bool = False  # likewise
 
 
 class Prediction(NamedTuple):
@@ -693,6 +692,12 @@ class Segmentor(nn.Module):
             self.scale_attention = DAFormerHead(*sizes, aspp=False)
         self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
+
+    def train(self, mode: bool = True) -> "Segmentor":
+        super().train(mode)
+        if self.config.frozen_bn and self.backbone.shape["type"] != "mit":
+            self.backbone.eval()  # nothing else in a ResNet depends on the mode
+        return self
 
     def normalise(self, rgb: Tensor) -> Tensor:
         """(B, 3, H, W) in 0..255 → the network's input."""
@@ -745,14 +750,14 @@ class Segmentor(nn.Module):
 
 def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> None:
     """Flags of both segmentor trainers. Those left unset are taken from --init."""
-    add = p.add_argument
+    add, switch = p.add_argument, argparse.BooleanOptionalAction
     add("--init", type=Path, help="segmentor to continue: a run folder or its model/")
     add("--backbone", help=f"ImageNet MiT or ResNet, by hub id or folder, or random:resnet18; unset: {backbone}")
     add("--head", choices=["daformer", "deeplab"], help="unset: the paper's, and daformer on MiT")
     add("--head-width", type=number(int, 4), help="unset: 256 (the official code's)")
     add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
-    add("--hrda", action=argparse.BooleanOptionalAction, help="unset: on for MiT alone")
-    add("--freeze-bn", action="store_true", help="a ResNet keeps ImageNet's BatchNorm statistics (ours)")
+    add("--hrda", action=switch, help="unset: on for MiT alone")
+    add("--freeze-bn", action=switch, help="a ResNet keeps ImageNet's BatchNorm statistics (ours); unset: off")
     add("--classes", type=int, choices=CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
     add("--crop", type=COUNT, help=f"unset: 1024 with HRDA, else {crop}")
     add("--scale", type=number(float, 0.01), help="of each dataset's training size; unset: 1")
@@ -782,10 +787,11 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
         config = SegmentorConfig(classes, backbone.shape, name, width, width, hrda, 1, 0, head, stride, lacks)
         model = Segmentor(config, backbone)
     args.scale = config.scale = args.scale or config.scale
-    args.crop, cell = args.crop or config.window or (1024 if config.hrda else crop), 64 if config.hrda else 32
+    args.crop, cell = args.crop or config.crop or (1024 if config.hrda else crop), 64 if config.hrda else 32
     if args.crop % cell:
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
-    config.window, model.backbone.frozen_bn = args.crop if config.hrda else 0, args.freeze_bn
+    config.crop, config.window = args.crop, args.crop if config.hrda else 0
+    config.frozen_bn = config.frozen_bn if args.freeze_bn is None else args.freeze_bn
     return model
 
 
@@ -835,9 +841,10 @@ class TAD(nn.Module):
 
     def forward(self, f: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
         """f: (B, C, H, W); mu, sigma: (B, C), of the target that each row is bound for."""
-        with torch.autocast(f.device.type, enabled=False):  # its statistics are fp32 as it is; autocast would widen f
-            f_hat = F.group_norm(f, f.shape[1])  # instance norm, by the kernel that keeps channels-last
-        return torch.addcmul(self.fc_mu(mu)[:, :, None, None], self.fc_sigma(sigma)[:, :, None, None], f_hat)  # Eq. 6
+        scale, bias = self.fc_sigma(sigma).float(), self.fc_mu(mu).float()
+        # Eq. 6: scale · InstanceNorm(f) + bias. Batch norm of one image is just that, with a channels-last kernel.
+        rows = zip(f.split(1), scale, bias, strict=True)
+        return torch.cat([F.batch_norm(row, None, None, a, b, training=True) for row, a, b in rows])
 
 
 class RCF(nn.Module):
@@ -880,13 +887,15 @@ class UDAControlNet(nn.Module):
             self.scheduler: Any = DDIMScheduler.from_pretrained(sd, subfolder="scheduler", clip_sample=False)
             self.tokenizer: Any = CLIPTokenizer.from_pretrained(sd, subfolder="tokenizer")
             self.clip = load_strictly(CLIPTextModel, sd, subfolder="text_encoder", dtype=torch.float32)
-            self.vae = load_strictly(AutoencoderKL, sd, subfolder="vae")
-            self.unet = load_strictly(UNet2DConditionModel, sd, subfolder="unet")
+            self.vae = load_strictly(AutoencoderKL, sd, subfolder="vae", low_cpu_mem_usage=False)  # needs no accelerate
+            self.unet = load_strictly(UNet2DConditionModel, sd, subfolder="unet", low_cpu_mem_usage=False)
         if self.scheduler.config.prediction_type not in ("epsilon", "v_prediction"):
             raise InputError(f"{sd} predicts '{self.scheduler.config.prediction_type}', not noise or velocity")
         self.classes, self.captions_cut = classes, 0
         self.factor = 2 ** (len(self.vae.config.block_out_channels) - 1)  # pixels per latent cell
         self.grid = self.factor * 2 ** (len(self.unet.config.block_out_channels) - 1)
+        # Tells this base from another of the same shape, to which the tuned weights would not belong.
+        self.base = f"{seed_of(self.unet.conv_in.bias.tolist(), self.vae.decoder.conv_in.bias.tolist()):x}"
         self.rcf = RCF(len(classes), self.unet.config.block_out_channels[0], self.factor)
         self.controlnet: Any = ControlNetModel.from_unet(self.unet)
         self.controlnet.controlnet_cond_embedding = nn.Identity()  # RCF runs outside, once for all denoising steps
@@ -897,7 +906,9 @@ class UDAControlNet(nn.Module):
         self.requires_grad_(False)
         self.tuned.requires_grad_(True)
 
-    def check_size(self, size: Size) -> None:
+    def check(self, size: Size, ddim_steps: int) -> None:
+        if ddim_steps >= self.scheduler.config.num_train_timesteps:
+            raise InputError(f"{ddim_steps} DDIM steps must be fewer than the diffusion model's own time steps")
         if size[0] % self.grid or size[1] % self.grid:
             raise InputError(f"--size {size[0]}x{size[1]}: this diffusion model needs multiples of {self.grid}")
 
@@ -1088,7 +1099,7 @@ def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Ca
     """An argparse type with bounds."""
 
     def bounded(text: str) -> Any:
-        if not low <= kind(text) <= high:
+        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
             raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
         return kind(text)
 
@@ -1121,10 +1132,11 @@ def hardware(precision: str) -> tuple[torch.device, torch.dtype]:
     """Picks the device, and joins the other processes under torchrun."""
     cuda = torch.cuda.is_available()
     if cuda:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
+            raise InputError(f"there are more processes than this machine's {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(local)
     if WORLD > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=24))  # shards end far apart
-        atexit.register(dist.destroy_process_group)
     if not cuda and platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' memory (M_MMAP_MAX, M_TRIM_THRESHOLD). Faulting it in anew costs a quarter of a step.
         ctypes.CDLL(None).mallopt(-4, 0)
@@ -1160,6 +1172,13 @@ def total(tensor: Tensor) -> Tensor:
 def barrier() -> None:
     if WORLD > 1:
         dist.barrier()
+
+
+def launch(main: Callable[[], None]) -> None:
+    """Leaves the process group only after success: after an error that could block, and hide it from torchrun."""
+    main()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def say(*words: object) -> None:
@@ -1237,7 +1256,11 @@ class Run:
                     raise InputError(f"{path} was written by a newer release; this one reads format {FORMAT}")
                 self.start = self.logged = state["step"]
                 for name, part in parts.items():
-                    part.load_state_dict(state[name])
+                    if state[name]:  # a run that began on a card with bf16 has no scaler state
+                        part.load_state_dict(state[name])
+        elif self.record.get("finished"):
+            raise InputError(f"{self.out} has finished and its checkpoint is gone, so this would start it anew and "
+                             "overwrite its results; skip this command, or use another --out")  # fmt: skip
         if self.start > self.args.steps:
             raise InputError(f"{self.out} is already at step {self.start}, past --steps {self.args.steps}")
 
@@ -1250,9 +1273,8 @@ class Run:
         if not RANK:
             self.board = SummaryWriter(self.out / "tensorboard", purge_step=self.start + 1)
             log = self.out / "log.jsonl"
-            lines = log.read_text().splitlines(keepends=True) if log.exists() else []
-            with atomic(log) as partial:  # without the steps that are about to be repeated
-                partial.write_text("".join(s for s in lines if s[-1] == "\n" and json.loads(s)["step"] <= self.start))
+            lines = log.read_text().splitlines() if log.exists() else []
+            self.history = [line for line in lines if json.loads(line)["step"] <= self.start]  # the rest is repeated
         seed, steps = self.args.seed, range(self.start, self.args.steps)
         batches = prefetch(lambda t: load(t, np.random.default_rng(seed_of(seed, "data", t))), steps, self.args.workers)
         self.bar = progress(steps, self.out.name, self.args.steps, self.start)
@@ -1292,8 +1314,8 @@ class Run:
                              "Try a lower learning rate or another --precision, in a new --out")  # fmt: skip
         if not RANK:
             self.bar.set_postfix(means, refresh=False)
-            with (self.out / "log.jsonl").open("a") as file:
-                print(json.dumps({"step": done, "lr": self.lr, **means}), file=file)
+            self.history.append(json.dumps({"step": done, "lr": self.lr, **means}))
+            write_text(self.out / "log.jsonl", "\n".join(self.history))
             for name, value in (means | {"lr": self.lr}).items():
                 self.board.add_scalar(name, value, done)
 

@@ -88,6 +88,10 @@ def bdd100k(root):
         save(root / f"bdd100k/labels/sem_seg/masks/{split}/00-no-image.png", stripes([0] * 20))
 
 
+def bdd100k_in_zip_folder(root):
+    bdd100k(root / "bdd100k_images_10k")
+
+
 def bdd100k_old(root):
     frame(root / "seg/images/val/7d06fefd-f7be05a6.jpg")
     save(root / "seg/labels/val/7d06fefd-f7be05a6_train_id.png", stripes(TRAIN))

@@ -58,6 +58,12 @@ def test_each_side_is_judged_by_the_other_and_the_switch_filters_the_update(swit
     assert both.C_ST.mean[0, 0].item() == mean
 
 
+def test_a_class_first_seen_after_the_switch_still_gets_a_centroid():
+    both = bars.BARS(1, 2, 1, source=True, target=True)
+    kept = [both(row(0, 10), labels(0, 1), row(2, 12), labels(0, 1), switched=True)[0].flatten().tolist() for _ in "ab"]
+    assert kept == [[255, 255], [0, 1]]
+
+
 def test_an_empty_selection_gives_zero_loss(tiny):
     model = common.Segmentor.load(tiny.bars).train()
     images, maps = torch.randint(255, (2, 64, 64, 3), dtype=torch.uint8), torch.zeros(2, 64, 64, dtype=torch.long)
@@ -81,6 +87,14 @@ def test_table_5s_switches(tiny, tmp_path):
 def test_init_needs_no_warm_up(tiny, tmp_path):
     flags = ["--translated", tiny.mtdt, "--target", *tiny.targets, "--init", tiny.mic, "--steps", 2]
     assert record(run(bars, *flags, out=tmp_path))["warmup"] == 0
+
+
+def test_init_keeps_the_crop_and_frozen_batch_norm(tiny, tmp_path):
+    flags = ["--backbone", "random:resnet18", "--freeze-bn", "--crop", 96, "--steps", 2]
+    first = run(bars, *tiny.flags["bars"], *flags, out=tmp_path / "a")
+    flags = ["--translated", tiny.mtdt, "--target", *tiny.targets, "--init", first, "--steps", 1]
+    model = common.Segmentor.load(run(bars, *flags, out=tmp_path / "b"))
+    assert model.config.crop == 96 and not model.backbone.net.bn1.running_mean.any()
 
 
 def test_targets_pair_with_translations_by_name(tiny, tmp_path):

@@ -17,6 +17,7 @@ ROWS = [
     (mini.darkzurich, "darkzurich:val", 1, NATURE),
     (mini.nighttimedriving, "nighttimedriving:test", 1, NATURE),
     (mini.bdd100k, "bdd100k:val", 1, NATURE),
+    (mini.bdd100k_in_zip_folder, "bdd100k", 1, NATURE),
     (mini.bdd100k_old, "bdd100k:val", 1, NATURE),
     (mini.gta5, "gta5", 2, FLAT),
     (mini.gta5_in_zip_folders, "gta5", 2, FLAT),
@@ -108,7 +109,7 @@ def test_generated_images_train_at_their_origins_scale(tiny, tmp_path, monkeypat
 
 def test_the_7_classes_reach_the_model(tiny, tmp_path):
     mini.gta5(tmp_path / "gta5")
-    flags = ["--source", tmp_path / "gta5", "--classes", 7, "--scale", 0.04, *tiny.segmentor, "--steps", 1]
+    flags = ["--source", f"gta5={tmp_path}/gta5", "--classes", 7, "--scale", 0.04, *tiny.segmentor, "--steps", 1]
     assert record(run(mic, *flags, out=tmp_path / "out") / "model", "model.json")["classes"] == list(common.SEVEN)
 
 

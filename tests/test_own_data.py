@@ -186,3 +186,18 @@ def test_wrong_and_damaged_models(tiny, tmp_path):
 def test_linked_subfolders_are_read(tiny, tmp_path):
     (tmp_path / "rain").symlink_to(tiny.bad / "images")
     assert Dataset(str(tmp_path)).names == [f"rain/{name}" for name in Dataset(str(tiny.bad)).names]
+
+
+@pytest.mark.parametrize("inner", ["", "images"])
+def test_a_test_split_stays_out_of_training_and_shares_the_class_list(tmp_path, inner):
+    for split in ("train", "test"):
+        save(tmp_path / split / inner / f"{split}.png", RGB)
+    (tmp_path / "classes.txt").write_text("road")
+    train, test = Dataset(str(tmp_path)), Dataset(f"mine:test={tmp_path}")
+    assert (train.names, test.names, train.classes) == (["train"], ["test"], ("road",))
+
+
+def test_a_folder_that_could_be_gta5_or_plain_is_not_guessed(tmp_path):
+    save(tmp_path / "gta/images/a.png", RGB)
+    with pytest.raises(SystemExit, match="download or a plain folder"):
+        Dataset(str(tmp_path / "gta"))

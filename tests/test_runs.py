@@ -29,6 +29,7 @@ from tests.helpers import (
     sample,
     save,
 )
+from tools import stand_ins
 
 TRAINERS = [
     ("controluda", mic, "model"),
@@ -89,6 +90,20 @@ def test_an_out_that_would_overwrite_something_is_refused(tiny, tmp_path):
     assert "other settings" in refused(mic, *tiny.flags["controluda"], out=tiny.mic)
     assert "other settings" in refused(sample, *tiny.flags["s2t"], out=tiny.prior_s)
     assert files(tiny.root) == before
+
+
+def test_a_finished_run_without_its_checkpoint_is_not_trained_anew(tiny, tmp_path):
+    out = shutil.copytree(tiny.mic, tmp_path / "mic", ignore=shutil.ignore_patterns("checkpoint.pt"))
+    assert "checkpoint is gone" in refused(mic, *tiny.flags["mic"], "--steps", 1, out=out)
+    assert same_weights(out / "model", tiny.mic / "model")
+
+
+def test_an_edited_sketch_or_another_base_model_is_noticed(tiny, tmp_path):
+    edges, out = shutil.copytree(tiny.edges_s, tmp_path / "edges"), shutil.copytree(tiny.s2t, tmp_path / "s2t")
+    save(edges / "edges/000.png", 255 - read(edges / "edges/000.png"))
+    assert "--edges was" in refused(sample, *tiny.flags["s2t"], "--edges", edges, out=out)
+    other = run(stand_ins, "sd", "--data", tiny.day, "--steps", 1, "--vae-steps", 1, out=tmp_path / "sd")
+    assert "was not trained on" in refused(sample, *tiny.flags["s2t"], "--sd", other, out=out)
 
 
 def test_unfinished_stages_are_refused(tiny, tmp_path):

@@ -91,7 +91,12 @@ def autoencoder(frames: Frames, args: argparse.Namespace) -> Any:
         x, _ = frames.batch(8, 48)
         error = vae.decode(vae.encode(x).latent_dist.mode()).sample.float() - x
         chroma = error - error.mean(1, keepdim=True)  # edges and colour are small in a plain L1, and go first
-        return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean() + 3 * chroma.abs().mean()
+        return (
+            error.abs().mean()
+            + error.diff(dim=2).abs().mean()
+            + error.diff(dim=3).abs().mean()
+            + 3 * chroma.abs().mean()
+        )
 
     fit("autoencoder", vae, loss, args.vae_steps, 3e-3, args)
     with torch.no_grad():
