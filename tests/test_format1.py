@@ -16,10 +16,8 @@ FLAGS = ["--source", STORED / "data", "--init", STORED / "model", "--fd-weight",
 
 def test_a_segmentor_predicts_as_it_did_and_its_stage_folder_is_accepted(tmp_path):
     flags, data = ["--model", STORED / "model", "--data", STORED / "data"], common.Dataset(str(STORED / "data"))
-    fresh, stored = (
-        read(run(prior, *flags, out=tmp_path / "a") / "labels/000.png"),
-        read(STORED / "prior/labels/000.png"),
-    )
+    fresh = read(run(prior, *flags, out=tmp_path / "a") / "labels/000.png")
+    stored = read(STORED / "prior/labels/000.png")
     assert len(np.unique(stored)) > 2 and (fresh == stored).mean() > 0.999
     again = run(prior, *flags, out=shutil.copytree(STORED / "prior", tmp_path / "b"))
     assert common.finished_run(again)["identity"]["data"] == data.fingerprint()

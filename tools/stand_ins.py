@@ -91,12 +91,7 @@ def autoencoder(frames: Frames, args: argparse.Namespace) -> Any:
         x, _ = frames.batch(8, 48)
         error = vae.decode(vae.encode(x).latent_dist.mode()).sample.float() - x
         chroma = error - error.mean(1, keepdim=True)  # edges and colour are small in a plain L1, and go first
-        return (
-            error.abs().mean()
-            + error.diff(dim=2).abs().mean()
-            + error.diff(dim=3).abs().mean()
-            + 3 * chroma.abs().mean()
-        )
+        return torch.stack([e.abs().mean() for e in (error, error.diff(dim=2), error.diff(dim=3), 3 * chroma)]).sum()
 
     fit("autoencoder", vae, loss, args.vae_steps, 3e-3, args)
     with torch.no_grad():
@@ -122,7 +117,7 @@ def sd(datasets: list[Dataset], args: argparse.Namespace) -> None:
     frames = Frames(datasets, args.device)
     vae = autoencoder(frames, args)
     words = sorted({word for frames_ in frames.sets for _, word in frames_})
-    tokenizer = clip_tokenizer([*words, *datasets[0].classes, "a street with"])
+    tokenizer = clip_tokenizer([*words, *datasets[0].classes, *common.CITYSCAPES, "a street with"])
     ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     clip: Any = CLIPTextModel(CLIPTextConfig(vocab_size=len(tokenizer), **sizes, **ids))
