@@ -9,13 +9,17 @@ tests=("camvid:dusk-test=$DATA/camvid" "kitti:test=$DATA/kitti")
 
 # The GAN settings are the official code's. The ResNet stands in for VGG19.
 run adas_mtdt.py --source "$S" "${targets[@]}" --perceptual "$RESNET" --crop 128 --steps 2400 --decay 0.5 \
-    --gan hinge --betas 0.5 0.999 --rec-weight 10 --per-weight 2 --seed "$SEED" --out "$OUT/mtdt"
+    --gan hinge --betas 0.5 0.999 --rec-weight 10 --per-weight 3 --seed "$SEED" --out "$OUT/mtdt"
 
-# Both rows share these. In so few steps SGD falls far short of AdamW, and BARS is stable only at the schedule's end.
-segmentor=("${targets[@]}" --backbone "$RESNET" --freeze-bn --stride 16 --head-width 32 --crop 224 --batch 2
+# Both rows train for 1,800 steps with AdamW, as SGD falls far short in so few, and then for 100 with the paper's SGD.
+shared=("${targets[@]}" --batch 2) off=(--no-bars-source --no-bars-target)
+first=("${shared[@]}" "${off[@]}" --backbone "$RESNET" --freeze-bn --stride 16 --head-width 32 --crop 224
     --optimiser adamw --lr 3e-4 --head-lr-factor 10 --weight-decay 0.01 --steps 1800 --seed "$SEED")
-run adas_bars.py --translated "$OUT/mtdt" "${segmentor[@]}" --warmup 1650 --m 75 --out "$OUT/adas"
-run adas_bars.py --source "$S" "${segmentor[@]}" --no-bars-source --no-bars-target --out "$OUT/source_only"
+again=("${shared[@]}" --steps 100 --seed "$((SEED + 1))")
+run adas_bars.py --translated "$OUT/mtdt" "${first[@]}" --out "$OUT/warmup"
+run adas_bars.py --translated "$OUT/mtdt" "${again[@]}" --init "$OUT/warmup" --m 50 --out "$OUT/adas"
+run adas_bars.py --source "$S" "${first[@]}" --out "$OUT/source_first"
+run adas_bars.py --source "$S" "${again[@]}" "${off[@]}" --init "$OUT/source_first" --out "$OUT/source_only"
 
 for data in "${tests[@]}"; do
     for row in source_only adas; do
