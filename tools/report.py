@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(first.ljust(widths[0]), *(cell.rjust(w + 2) for cell, w in zip(rest, widths[1:], strict=True)))
 
     grid = []
-    for name in common.spread(data.names):
+    for name in common.spread([name for name in data.names if data.label_file(name).exists()]):
         maps = {"ground truth": data.label(name)}
         for row, folder in folders.items():
             maps[row] = common.read_map(folder / "labels" / f"{name}.png", None, len(data.classes))
