@@ -402,12 +402,13 @@ def map_ids(raw: np.ndarray, table: np.ndarray, path: Path, image: np.ndarray | 
 
 
 def read_classes(folder: Path) -> tuple[str, ...]:
-    path = folder / "classes.txt"
+    if not (path := folder / "classes.txt").exists():
+        return ()
     with reading(path):
-        lines = path.read_text("utf-8-sig").strip().splitlines() if path.exists() else []
+        lines = path.read_text("utf-8-sig").strip().splitlines()
     names = tuple(line.strip() for line in lines)
-    if not all(names) or len(set(names)) < len(names) or len(names) > IGNORE:
-        raise InputError(f"{path} must hold at most 255 different names, one a line, with no blank line between")
+    if not names or not all(names) or len(set(names)) < len(names) or len(names) > IGNORE:
+        raise InputError(f"{path} must hold 1 to 255 different names, one a line, with no blank line between")
     return names
 
 

@@ -136,6 +136,7 @@ def huge(path):
         ("images/003.png", lambda p: p.write_bytes(b""), "cannot identify"),
         ("images/003.png", huge, "past the limit"),
         ("images/003.png", lambda p: shutil.copy(p, p.with_suffix(".jpg")), "same name"),
+        ("classes.txt", lambda p: p.write_text(""), "1 to 255"),
         ("classes.txt", lambda p: p.write_text("road\nroad"), "different names"),
         ("classes.txt", lambda p: p.write_bytes("chaussée".encode("cp1252")), "utf-8"),
         ("images", lambda p: [f.unlink() for f in p.iterdir()], "no images"),
