@@ -243,8 +243,7 @@ def losses(
         x_s2t, y = tensors("s2t")
         prediction = M(M.normalise(x_s2t), M.corner(rng))
         y_hat_s = select_labels(prediction.logits, y, args.lam)
-        kept = (y_hat_s != IGNORE).sum() / (y != IGNORE).sum().clamp(min=1)
-        yield {"s2t": segmentation_loss(prediction, y_hat_s)}, {"kept": kept}
+        yield {"s2t": segmentation_loss(prediction, y_hat_s)}, {"kept": common.kept_share(y_hat_s, y)}
 
     if teacher is None:
         return

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import AMOUNT, COUNT, IGNORE, Dataset, InputError, Segmentor
+from common import AMOUNT, COUNT, IGNORE, Dataset, InputError, Segmentor, kept_share
 
 RESNET, CROP = "timm/resnet101.tv_in1k", 768
 
@@ -123,10 +123,6 @@ class BARS(nn.Module):
         return Y_S_bars, Y_T_bars
 
 
-def kept(selected: Tensor, labels: Tensor) -> Tensor:
-    return (selected != IGNORE).sum() / (labels != IGNORE).sum().clamp(min=1)
-
-
 def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dtype: torch.dtype,
          rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:  # fmt: skip
     """The loss, what to log, and the label maps to show. After the warm-up, the batch's second half is real targets."""
@@ -150,7 +146,11 @@ def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dty
     terms = {"translated": common.segmentation_loss(on_translated, Y_S_bars)}  # Eq. 15
     if bars.target:
         terms["target"] = common.segmentation_loss(on_target, Y_T_bars)
-    shares = {"kept_source": kept(Y_S_bars, Y_S), "kept_target": kept(Y_T_bars, Y_T), "confidence": confidence.mean()}
+    shares = {
+        "kept_source": kept_share(Y_S_bars, Y_S),
+        "kept_target": kept_share(Y_T_bars, Y_T),
+        "confidence": confidence.mean(),
+    }
     return torch.stack([*terms.values()]).sum(), terms | shares, [Y_S, Y_S_bars, Y_T, Y_T_bars]
 
 

@@ -291,10 +291,13 @@ class Dataset:
     def stamps(self) -> dict[str, str]:
         return {name: stamp(path) for name, path in self.files.items()}
 
+    @cached_property
+    def label_stamps(self) -> list[str]:
+        return [stamp(self.label_file(name)) for name in self.names]
+
     def fingerprint(self, labels: bool = False) -> str:
         """Tells whether the files have changed, wherever they have been moved."""
-        of_labels = [stamp(self.label_file(name)) for name in self.names] if labels else []
-        return f"{len(self.files)} frames {seed_of(self.stamps, of_labels):x}"
+        return f"{len(self.files)} frames {seed_of(self.stamps, self.label_stamps if labels else []):x}"
 
     def survey(self, workers: int, labels: bool) -> np.ndarray:
         """Reads every file once, so that a bad one stops the run before it starts. With labels, counts each frame's
@@ -713,11 +716,8 @@ class Segmentor(nn.Module):
         context = self.head.classify(decoded := self.head.decode(features))  # stride 8 with HRDA
         if not self.config.hrda:
             return Prediction(upsample(context, size), features[-1], decoded)
-        side, quarter, a = (
-            self.config.window // 2,
-            (size[0] // 4, size[1] // 4),
-            self.scale_attention(features).sigmoid(),
-        )
+        side, quarter = self.config.window // 2, (size[0] // 4, size[1] // 4)
+        a = self.scale_attention(features).sigmoid()
         detail, box = None, tuple[slice, ...]()
         if corner is None:
             placed = slide(lambda crops: self.head(self.backbone(crops)), x, side, batch=9, stride=4)
@@ -821,6 +821,11 @@ def cross_entropy(logits: Tensor, label: Tensor, weight: Tensor | None = None) -
     """Mean over all pixels, void included, as MIC has it. So a crop with nothing to learn from gives 0, not NaN."""
     loss = F.cross_entropy(logits, label, ignore_index=IGNORE, reduction="none")
     return (loss if weight is None else loss * weight).mean()
+
+
+def kept_share(selected: Tensor, labels: Tensor) -> Tensor:
+    """How many of the labelled pixels a filter has left."""
+    return (selected != IGNORE).sum() / (labels != IGNORE).sum().clamp(min=1)
 
 
 def segmentation_loss(prediction: Prediction, label: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -932,9 +937,8 @@ class UDAControlNet(nn.Module):
         """ε_{φ,θ}(z^τ, τ, c^p, c^f) of Eq. 2."""
         z = z.to(self.unet.dtype, memory_format=torch.channels_last)
         down, mid = self.controlnet(z, tau, c_p, c_f, return_dict=False)
-        return self.unet(z, tau, c_p, down_block_additional_residuals=down, mid_block_additional_residual=mid)[
-            0
-        ].float()
+        epsilon = self.unet(z, tau, c_p, down_block_additional_residuals=down, mid_block_additional_residual=mid)
+        return epsilon.sample.float()
 
     @torch.no_grad()
     def sample(self, prompts: list[str], y: Tensor, h: Tensor, seeds: list[int], steps: int, guidance: float) -> Tensor:
@@ -1029,12 +1033,16 @@ def write_grid(path: Path, rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     return grid
 
 
+def readable(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    """`record` without its format number, if this release knows that format."""
+    if record.pop("format") > FORMAT:
+        raise InputError(f"{path} was written by a newer release; this one reads format {FORMAT}")
+    return record
+
+
 def read_record(path: Path) -> dict[str, Any]:
     with reading(path):
-        record = json.loads(path.read_text("utf-8"))
-        if record.pop("format") > FORMAT:
-            raise InputError(f"{path} was written by a newer release; this one reads format {FORMAT}")
-        return record
+        return readable(json.loads(path.read_text("utf-8")), path)
 
 
 def finished_run(folder: Path) -> dict[str, Any]:
@@ -1139,7 +1147,7 @@ def hardware(precision: str) -> tuple[torch.device, torch.dtype]:
     if WORLD > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=24))  # shards end far apart
     if not cuda and platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors' memory (M_MMAP_MAX, M_TRIM_THRESHOLD). Faulting it in anew costs a quarter of a step.
+        # Keep freed tensors' memory (M_MMAP_MAX, M_TRIM_THRESHOLD). Faulting it in anew slows every step.
         ctypes.CDLL(None).mallopt(-4, 0)
         ctypes.CDLL(None).mallopt(-1, -1)
     if precision == "auto" and cuda:
@@ -1168,6 +1176,15 @@ def total(tensor: Tensor) -> Tensor:
     if WORLD > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def average(tensors: Sequence[Tensor]) -> None:
+    """Each one's mean over all processes, in place. Buckets mean few messages, and no second copy of them all."""
+    for i in range(0, len(tensors), 64):
+        bucket = tensors[i : i + 64]
+        mean = total(torch.cat([t.flatten() for t in bucket])).div_(WORLD)
+        for t, part in zip(bucket, mean.split([t.numel() for t in bucket]), strict=True):
+            t.copy_(part.view(t.shape))
 
 
 def barrier() -> None:
@@ -1252,9 +1269,7 @@ class Run:
         self.parts = parts
         if (path := self.out / "checkpoint.pt").exists():
             with reading(path):
-                state = torch.load(path, "cpu", weights_only=True)
-                if state["format"] > FORMAT:
-                    raise InputError(f"{path} was written by a newer release; this one reads format {FORMAT}")
+                state = readable(torch.load(path, "cpu", weights_only=True), path)
                 self.start = self.logged = state["step"]
                 for name, part in parts.items():
                     if state[name]:  # a run that began on a card with bf16 has no scaler state
@@ -1288,12 +1303,8 @@ class Run:
     def update(self, scaler: torch.GradScaler, *optimisers: torch.optim.Optimizer) -> None:
         """One step of each optimiser, on the gradients' mean over all processes."""
         for optimiser in optimisers:
-            gradients = [p.grad for group in optimiser.param_groups for p in group["params"] if p.grad is not None]
-            for i in range(0, len(gradients) if WORLD > 1 else 0, 64):  # few messages, and no second copy of them all
-                bucket = gradients[i : i + 64]
-                mean = total(torch.cat([g.flatten() for g in bucket])).div_(WORLD)
-                for g, part in zip(bucket, mean.split([g.numel() for g in bucket]), strict=True):
-                    g.copy_(part.view(g.shape))
+            if WORLD > 1:
+                average([p.grad for group in optimiser.param_groups for p in group["params"] if p.grad is not None])
             scaler.step(optimiser)
             optimiser.zero_grad()
         scaler.update()
