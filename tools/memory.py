@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -159,6 +159,7 @@ def estimate(stage: str, sd: str) -> float:
     """GiB, in the second of two steps, so that gradients are in place as under accumulation."""
     with (
         patch.object(common, "load_strictly", from_config),
+        patch.object(FakeTensor, "tolist", lambda _: []),  # fake weights have no values to take a fingerprint of
         patch.object(common.DilatedDepthwise, "forward", nn.Conv2d.forward),
         patch.multiple(F, layer_norm=widened(F.layer_norm), group_norm=widened(F.group_norm)),
         FakeTensorMode(allow_non_fake_inputs=True),
