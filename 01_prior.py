@@ -15,7 +15,7 @@ import argparse
 import json
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -101,15 +101,34 @@ def convert(checkpoint: dict[str, Any]) -> Segmentor:
 # ---------------------------------------------------------------------------------------------- Prediction and scores
 
 
+def window_logits(model: Segmentor, crops: dict[tuple[int, int], Tensor], batch: int) -> Iterator[Tensor]:
+    """Of each sliding window, `batch` at a time. Under HRDA, a detail crop that two windows share is computed once."""
+    known: dict[tuple[int, int], Tensor] = {}  # by the detail crop's corner in the whole image
+    corners = [*crops]
+    for chunk in (corners[i : i + batch] for i in range(0, len(corners), batch)):
+        details = []
+        for top, left in chunk if model.config.hrda else ():
+            inner = common.windows(crops[top, left], model.config.window // 2)
+            inner = {(top + down, left + right): crop for (down, right), crop in inner.items()}
+            if new := {corner: crop for corner, crop in inner.items() if corner not in known}:
+                known.update(zip(new, model.details([*new.values()]), strict=True))
+            details.append([known[corner] for corner in inner])
+        x = torch.cat([crops[corner] for corner in chunk])
+        yield from model(x, details=[torch.cat(parts) for parts in zip(*details, strict=True)]).logits.split(1)
+
+
 @torch.inference_mode()
 def predict(model: Segmentor, image: np.ndarray, size: common.Size, batch: int) -> Tensor:
     """Logits (K, H, W) at the image's size, from the image resized to `size`."""
-    x = model.normalise(common.to_device(common.resize(image, size)[None], model.mean.device).movedim(3, 1))
-    (w, h), window = size, model.config.window
+    x, (w, h), window = model.normalise(common.resize(image, size)[None]), size, model.config.window
     # Inside one window, HRDA needs sides that are multiples of 8, and MiT's attention at least 32 px of context.
     pad_w, pad_h = (max(64 - n, -n % 8 if model.config.hrda and n < window else 0) for n in size)
     x = F.pad(x, (0, pad_w, 0, pad_h))
-    logits = common.slide(lambda crops: model(crops).logits, x, window, batch) if window else model(x).logits
+    if window:
+        crops = common.windows(x, window)
+        logits = common.blend(crops, window_logits(model, crops, batch))
+    else:
+        logits = model(x).logits
     return common.upsample(logits[:, :, :h, :w], image.shape[:2])[0]
 
 
@@ -168,8 +187,8 @@ def load(args: argparse.Namespace, data: Dataset) -> Segmentor:
         config.lacks = common.DATASETS["synthia"].lacks
     args.scale = config.scale = args.scale or config.scale
     args.window = config.window = config.window if args.window is None else args.window
-    if (args.window or config.hrda) and (args.window < 64 or args.window % 16):
-        raise InputError(f"--window {args.window} must be a multiple of 16, and at least 64")
+    if (args.window or config.hrda) and (args.window < 64 or config.hrda and args.window % 16):
+        raise InputError(f"--window {args.window} must be at least 64, and with HRDA a multiple of 16")
     return model
 
 

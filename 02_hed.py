@@ -7,7 +7,7 @@ images → OUT/edges/<name>.png (bright edges on black, at the image's size), OU
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,17 @@ def load(path: Path) -> HED:
     return hed
 
 
+@torch.inference_mode()
+def sketch(hed: HED, image: np.ndarray, file: Path, dtype: torch.dtype) -> np.ndarray:
+    if min(image.shape[:2]) < 16:
+        raise common.InputError(f"{file} is too small: HED needs 16 pixels a side")
+    with common.autocast(hed.norm.device, dtype):
+        edges = hed(common.to_device(image[None], hed.norm.device).movedim(3, 1))[0].cpu()
+    if not edges.isfinite().all():
+        raise common.InputError(f"HED's output on {file} is not finite; try --precision fp32")
+    return (edges * 255).byte().numpy()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     device, dtype = common.hardware(args.precision)
@@ -73,19 +84,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.write()
     paths = {name: args.out / "edges" / f"{name}.png" for name in data.names}
     todo = [name for name in common.mine(data.names) if not paths[name].exists()]
-
-    @torch.inference_mode()
-    def sketches() -> Iterator[tuple[Path, np.ndarray]]:
-        for name, image in zip(todo, common.prefetch(data.image, todo, args.workers), strict=True):
-            if min(image.shape[:2]) < 16:
-                raise common.InputError(f"{data.files[name]} is too small: HED needs 16 pixels a side")
-            with common.autocast(device, dtype):
-                edges = hed(common.to_device(image[None], device).movedim(3, 1))[0].cpu()
-            if not edges.isfinite().all():
-                raise common.InputError(f"HED's output on {data.files[name]} is not finite; try --precision fp32")
-            yield paths[name], (edges * 255).byte().numpy()
-
-    written = common.prefetch(lambda item: common.write_png(*item), sketches(), args.workers)
+    images = zip(todo, common.prefetch(data.image, todo, args.workers), strict=True)
+    sketches = ((paths[name], sketch(hed, image, data.files[name], dtype)) for name, image in images)
+    written = common.prefetch(lambda item: common.write_png(*item), sketches, args.workers)
     for _ in common.progress(written, args.out.name, len(todo)):
         pass
     common.barrier()

@@ -12,10 +12,10 @@ control sets in.
 """
 
 import argparse
+import shutil
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,15 +23,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-from common import AMOUNT, COUNT, Conditions, Dataset, InputError, Size, UDAControlNet
+from common import AMOUNT, COUNT, Captioner, Conditions, Dataset, InputError, Size, UDAControlNet
+
+CACHE = ".resized-views"  # hidden, so that it binds no --out to a run that stopped at a bad frame
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     p = common.parser(__doc__)
     add = p.add_argument
-    add("--target", required=True, help="NAME[:SPLIT]=ROOT or a plain folder; its labels are never read")
-    add("--prior", type=Path, required=True, help="01's --out for the target")
-    add("--edges", type=Path, required=True, help="02's --out for the target")
+    add("--target", nargs="+", required=True, help="NAME[:SPLIT]=ROOT or plain folders, pooled; no label is read")
+    add("--prior", type=Path, nargs="+", required=True, help="01's --out for each target, in the same order")
+    add("--edges", type=Path, nargs="+", required=True, help="02's --out, likewise")
     add("--sd", default="stable-diffusion-v1-5/stable-diffusion-v1-5", help="hub id or folder (ours: ControlNet's)")
     add(
         "--captioner", default="Salesforce/blip-image-captioning-base", help="BLIP, by hub id or folder (variant: ours)"
@@ -40,7 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--subdomains",
         nargs="+",
         metavar="[FOLDER=]WORD",
-        help="the prompts' weather: one WORD for all images, or one for each folder; unset: the dataset's own",
+        help="the prompts' weather: one WORD for all, or one for each folder or target; unset: the dataset's own",
     )
     add("--size", type=common.width_x_height, default="1344x768", help="of the resized view and the crop (paper)")
     common.training_flags(p, steps=20000, why="ours: the paper says only 160 hours", save_every=500)
@@ -66,25 +68,37 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--preview-every", type=COUNT, default=500, help="steps between previews")
     add("--preview-steps", type=COUNT, default=20, help="DDIM steps of a preview")
     add("--preview-guidance", type=AMOUNT, default=9, help="guidance of a preview")
-    return p.parse_args(argv)
+    args = p.parse_args(argv)
+    if not len(args.target) == len(args.prior) == len(args.edges):
+        p.error("each --target needs its own --prior and --edges")
+    return args
 
 
 # ------------------------------------------------------------------------------------------------ Multi-scale batches
 
 
-class View(NamedTuple):
+class Frame(NamedTuple):
+    data: Dataset
+    conditions: Conditions
     name: str
+    subdomain: str
+
+
+class View(NamedTuple):
+    subdomain: str
     cropped: bool
     x: np.ndarray  # image (H, W, 3)
     y: np.ndarray  # prior (H, W)
     h: np.ndarray  # sketch (H, W)
     seed: int  # of its time step and noise, in whichever pass or process it lands
+    caption: str = ""  # this and the next are added by `describe`
+    posterior: Tensor = torch.empty(0)  # the VAE's mean and log variance of z^0
 
 
-def views(data: Dataset, conditions: Conditions, name: str, size: Size, seed: int) -> tuple[View, View]:
+def views(frame: Frame, size: Size, seed: int) -> tuple[View, View]:
     """The whole frame resized to `size`, and a random crop of that size at full resolution."""
-    x, rng = data.image(name), np.random.default_rng(seed)
-    y, h = conditions.read(name, x)
+    x, rng = frame.data.image(frame.name), np.random.default_rng(seed)
+    y, h = frame.conditions.read(frame.name, x)
 
     def at(size: Size) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return common.resize_smooth(x, size), common.resize_label(y, size), common.resize_smooth(h, size)
@@ -94,7 +108,8 @@ def views(data: Dataset, conditions: Conditions, name: str, size: Size, seed: in
     left, top = (rng.integers(n - side + 1) for n, side in zip(full, size, strict=True))
     whole = at(size)
     x, y, h = (array[top : top + size[1], left : left + size[0]] for array in at(full))
-    return View(name, False, *whole, int(rng.integers(2**62))), View(name, True, x, y, h, int(rng.integers(2**62)))
+    seeds = rng.integers(2**62, size=2).tolist()
+    return View(frame.subdomain, False, *whole, seeds[0]), View(frame.subdomain, True, x, y, h, seeds[1])
 
 
 def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
@@ -105,7 +120,9 @@ def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
         return dict.fromkeys(data.names, flag[0])
     words, found = {item.partition("=")[0]: item.rpartition("=")[2] for item in flag}, {}
     for name in data.names:
-        matches = [words[folder] for folder in (*name.split("/")[:-1], data.subdomain(name)) if folder in words]
+        matches = [
+            words[folder] for folder in (*name.split("/")[:-1], data.subdomain(name), data.name) if folder in words
+        ]
         if not matches:
             raise InputError(
                 f"--subdomains has no word for {data.files[name]}; give FOLDER=WORD for one of its folders"
@@ -114,8 +131,45 @@ def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
     return found
 
 
-def stack(batch: Sequence[View], device: torch.device) -> list[Tensor]:
-    return [common.to_device(np.stack([getattr(view, field) for view in batch]), device) for field in "xyh"]
+def stack(batch: Sequence[View], field: str, device: torch.device) -> Tensor:
+    return common.to_device(np.stack([getattr(view, field) for view in batch]), device)
+
+
+@torch.no_grad()
+def describe(net: UDAControlNet, captioner: Captioner, batch: Sequence[View], at_once: int) -> list[View]:
+    """Adds what the frozen networks make of each image."""
+    if not batch:
+        return []
+    pixels = (stack(batch, "x", net.vae.device).movedim(3, 1) / 127.5 - 1).to(net.vae.dtype)
+    posteriors = [row for part in pixels.split(at_once) for row in net.vae.encode(part).latent_dist.parameters]
+    captions = captioner([view.x for view in batch])
+    return [v._replace(caption=c, posterior=p) for v, c, p in zip(batch, captions, posteriors, strict=True)]
+
+
+class Resized:
+    """A resized view never changes, so it is described once. That is kept in OUT/CACHE until the run ends."""
+
+    def __init__(self, frames: Sequence[Frame], run: common.Run) -> None:
+        self.frames, self.args = frames, run.args
+        self.folder = run.out / CACHE / f"{common.seed_of(run.record['identity']):x}"
+
+    def fill(self, net: UDAControlNet, captioner: Captioner) -> None:
+        """This also finds bad files before training starts. The chunks are the same for any number of processes."""
+        args, count = self.args, len(self.frames)
+        chunks = common.mine([range(i, min(i + args.batch, count)) for i in range(0, count, args.batch)])
+        chunks = [chunk for chunk in chunks if not all((self.folder / f"{i}.pt").exists() for i in chunk)]
+        read = common.prefetch(lambda c: [views(self.frames[i], args.size, 0)[0] for i in c], chunks, args.workers)
+        for chunk, batch in zip(common.progress(chunks, "resized views", len(chunks)), read, strict=True):
+            for i, view in zip(chunk, describe(net, captioner, batch, args.batch), strict=True):
+                net.prompt(view.subdomain, "", view.y)  # refuses class names that CLIP has no room for
+                with common.atomic(self.folder / f"{i}.pt", sync=True) as partial:
+                    torch.save({"caption": view.caption, "posterior": view.posterior.cpu().clone()}, partial)
+        common.barrier()
+
+    def views(self, i: int, seed: int) -> tuple[View, View]:
+        whole, crop = views(self.frames[i], self.args.size, seed)
+        with common.reading(file := self.folder / f"{i}.pt"):
+            return whole._replace(**torch.load(file, weights_only=True)), crop
 
 
 # ---------------------------------------------------------------------------------------------------------- The method
@@ -123,93 +177,62 @@ def stack(batch: Sequence[View], device: torch.device) -> list[Tensor]:
 
 def diffusion_loss(net: UDAControlNet, batch: Sequence[View], prompts: Sequence[str]) -> Tensor:
     """Eq. 2."""
-    x, y, h = stack(batch, net.unet.device)  # (B, H, W, 3), (B, H, W), (B, H, W)
-    rngs = [torch.Generator(x.device).manual_seed(view.seed) for view in batch]
-    with torch.no_grad():
-        pixels = (x.movedim(3, 1) / 127.5 - 1).to(net.vae.dtype)
-        z_0 = net.vae.encode(pixels).latent_dist.sample(rngs).float() * net.vae.config.scaling_factor
-        c_p = net.embed(prompts)
+    device = net.unet.device
+    rngs = [torch.Generator(device).manual_seed(view.seed) for view in batch]
+
+    def normal(like: Tensor) -> Tensor:
+        return torch.stack([torch.randn(like.shape[1:], generator=rng, device=device) for rng in rngs])
+
+    mean, log_variance = torch.stack([v.posterior.to(device, non_blocking=True) for v in batch]).float().chunk(2, 1)
+    z_0 = (mean + (log_variance / 2).exp() * normal(mean)) * net.vae.config.scaling_factor  # (B, 4, H/8, W/8)
+    c_p, c_f = net.embed(prompts), net.rcf(stack(batch, "y", device), stack(batch, "h", device))
     T = net.scheduler.config.num_train_timesteps
-    tau = torch.stack([torch.randint(T, (), generator=rng, device=x.device) for rng in rngs])
-    epsilon = torch.stack([torch.randn(z_0.shape[1:], generator=rng, device=x.device) for rng in rngs])
+    tau = torch.stack([torch.randint(T, (), generator=rng, device=device) for rng in rngs])
+    epsilon = normal(z_0)
     z_tau = net.scheduler.add_noise(z_0, epsilon, tau)
     if net.scheduler.config.prediction_type == "v_prediction":
         epsilon = net.scheduler.get_velocity(z_0, epsilon, tau)
-    return F.mse_loss(net(z_tau, tau, c_p, net.rcf(y, h)), epsilon)
+    return F.mse_loss(net(z_tau, tau, c_p, c_f), epsilon)
 
 
-def preview(
-    net: UDAControlNet, batch: list[View], prompts: list[str], args: argparse.Namespace
-) -> list[list[np.ndarray]]:
-    rows = []
+# ------------------------------------------------------------------------------------------------------------ The loop
+
+
+def preview(net: UDAControlNet, batch: list[View], args: argparse.Namespace) -> list[list[np.ndarray]]:
+    rows, prompts = [], [net.prompt(view.subdomain, view.caption, view.y) for view in batch]
     for seed, (view, prompt) in enumerate(zip(batch, prompts, strict=True)):
-        _, y, h = stack([view], net.unet.device)
+        y, h = (stack([view], field, net.unet.device) for field in "yh")
         sample = net.sample([prompt], y, h, [seed], args.preview_steps, args.preview_guidance)[0]
         rows.append([view.x, common.colourise(view.y, net.classes), view.h, sample.clamp(0, 255).byte().cpu().numpy()])
     common.write_text(args.out / "previews" / "prompts.txt", "\n".join(prompts))
     return rows
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(argv)
-    device, dtype, scaler = common.start_training(args)
-    data = Dataset(args.target)
-    conditions, words = Conditions(data, args.prior, args.edges), subdomains(data, args.subdomains)
-    args.sd, args.captioner = common.model_name(args.sd), common.model_name(args.captioner)
-    config = {"sd": args.sd, "captioner": args.captioner, "classes": conditions.classes, "size": args.size,
-              "subdomains": sorted(set(words.values()))}  # fmt: skip
-    common.say("sub-domains:", ", ".join(config["subdomains"]))
-    per_step = args.batch * args.accumulate
-    if per_step % common.WORLD:
-        raise InputError(f"--batch × --accumulate is global, so it must be a multiple of the {common.WORLD} processes")
-    run = common.Run(args, [data], target=data.fingerprint(), **conditions.fingerprints)
-
-    net = common.place(UDAControlNet(args.sd, conditions.classes), device)
-    net.check(args.size, args.preview_steps)
-    config["base"] = net.base
-    for frozen in (net.vae, net.clip):
-        torch.nn.Module.to(frozen, dtype)  # what is trained stays fp32
-    if args.checkpointing:
-        net.unet.enable_gradient_checkpointing()
-        net.controlnet.enable_gradient_checkpointing()
-    captioner = common.Captioner(args.captioner, device, dtype)
-    rates = args.lr, args.decoder_lr
-    groups = [{"params": net.control.parameters()}, {"params": net.decoder.parameters()}]
-    optimiser = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
-    run.resume({"model": net.tuned, "optimiser": optimiser, "scaler": scaler})
-
-    # A resized view never changes, so it is captioned once. This pass also finds bad files before training starts.
-    def resized(name: str) -> View:
-        return views(data, conditions, name, args.size, 0)[0]
-
-    whole_captions = {}
-    wholes = iter(common.progress(common.prefetch(resized, data.names, args.workers), "captions", len(data.names)))
-    while chunk := list(islice(wholes, per_step)):
-        for view, caption in zip(chunk, captioner([view.x for view in chunk]), strict=True):
-            whole_captions[view.name] = caption
-            net.prompt(words[view.name], "", view.y)  # refuses class names that CLIP has no room for
-    shown = [resized(name) for name in common.spread(data.names)]
-    shown_prompts = [net.prompt(words[view.name], whole_captions[view.name], view.y) for view in shown]
+def train(args: argparse.Namespace, run: common.Run, net: UDAControlNet, frames: Sequence[Frame],
+          config: dict[str, Any], dtype: torch.dtype, scaler: torch.GradScaler, optimiser: Any) -> None:  # fmt: skip
+    device, per_step = net.unet.device, args.batch * args.accumulate
+    captioner, resized = Captioner(args.captioner, device, dtype), Resized(frames, run)
+    resized.fill(net, captioner)
+    shown = [resized.views(i, 0)[0] for i in common.spread(range(len(frames)))]
 
     def load(_: int, rng: np.random.Generator) -> list[View]:
         """This process's views of one step. Both views of a frame are in it, unless the count is odd."""
-        frames = per_step // 2 + 1
-        picked, seeds = rng.choice(len(data.names), frames, frames > len(data.names)), rng.integers(2**62, size=frames)
+        count = per_step // 2 + 1
+        picked, seeds = rng.choice(len(frames), count, count > len(frames)), rng.integers(2**62, size=count)
         wanted = common.mine(np.arange(per_step) + rng.integers(1 + per_step % 2))
-        pairs = {i: views(data, conditions, data.names[picked[i]], args.size, seeds[i]) for i in set(wanted // 2)}
+        pairs = {i: resized.views(picked[i], seeds[i]) for i in set(wanted // 2)}
         return [pairs[v // 2][v % 2] for v in wanted]
 
-    init_step = min(max(round(args.init_epochs * 2 * len(data.names) / per_step), 1), args.steps)
+    init_step = min(max(round(args.init_epochs * 2 * len(frames) / per_step), 1), args.steps)
     for t, batch, rng in run.steps(load):
-        crops = [view.x for view in batch if view.cropped]
-        crop_captions = iter(captioner(crops) if crops else ())  # before the passes, which then never wait for the host
-        captions = [next(crop_captions) if view.cropped else whole_captions[view.name] for view in batch]
-        prompts = [net.prompt(words[view.name], caption, view.y) for view, caption in zip(batch, captions, strict=True)]
+        # All crops are described before the passes, which then never wait for the host.
+        crops = iter(describe(net, captioner, [view for view in batch if view.cropped], args.batch))
+        batch = [next(crops) if view.cropped else view for view in batch]
+        dropped = common.mine(rng.random(per_step)) < args.prompt_dropout
         prompts = [
-            "" if u < args.prompt_dropout else p
-            for u, p in zip(common.mine(rng.random(per_step)), prompts, strict=True)
+            "" if drop else net.prompt(v.subdomain, v.caption, v.y) for v, drop in zip(batch, dropped, strict=True)
         ]
-        for group, rate in zip(optimiser.param_groups, rates, strict=True):
+        for group, rate in zip(optimiser.param_groups, (args.lr, args.decoder_lr), strict=True):
             group["lr"] = rate * common.decay(t, args)
         total = torch.zeros((), device=device)
         for i in range(0, len(batch), args.batch):
@@ -224,12 +247,47 @@ def main(argv: Sequence[str] | None = None) -> None:
             common.save_model(args.out / "init", "UDAControlNet", config, net.tuned.state_dict())
         if run.due(t + 1, args.preview_every) and not common.RANK:
             with common.autocast(device, dtype):
-                run.show(t + 1, f"previews/{t + 1:06}.png", preview(net, shown, shown_prompts, args))
+                run.show(t + 1, f"previews/{t + 1:06}.png", preview(net, shown, args))
         if run.due(t + 1, args.save_every) or t + 1 == init_step:  # so that no resume rewrites init/
             run.save(t + 1)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    device, dtype, scaler = common.start_training(args)
+    if args.batch * args.accumulate % common.WORLD:
+        raise InputError(f"--batch × --accumulate is global, so it must be a multiple of the {common.WORLD} processes")
+    targets = [Dataset(spec) for spec in args.target]
+    conditions = [Conditions(*three) for three in zip(targets, args.prior, args.edges, strict=True)]
+    if len({c.classes for c in conditions}) > 1:
+        raise InputError("the --prior folders were made with different classes")
+    frames = [Frame(data, c, name, word) for data, c in zip(targets, conditions, strict=True)
+              for name, word in subdomains(data, args.subdomains).items()]  # fmt: skip
+    words, classes = sorted({frame.subdomain for frame in frames}), conditions[0].classes
+    common.say("sub-domains:", ", ".join(words))
+    args.sd, args.captioner = common.model_name(args.sd), common.model_name(args.captioner)
+    inputs = {flag: " + ".join(c.fingerprints[flag] for c in conditions) for flag in ("prior", "edges")}
+    run = common.Run(args, targets, target=" + ".join(data.fingerprint() for data in targets), **inputs)
+
+    net = common.place(UDAControlNet(args.sd, classes), device)
+    net.prepare(args.size, args.preview_steps, dtype)
+    for frozen in (net.vae, net.clip):
+        torch.nn.Module.to(frozen, dtype)  # what is trained stays fp32
+    if args.checkpointing:
+        net.unet.enable_gradient_checkpointing()
+        net.controlnet.enable_gradient_checkpointing()
+    groups = [{"params": net.control.parameters()}, {"params": net.decoder.parameters()}]
+    optimiser = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
+    run.resume({"model": net.tuned, "optimiser": optimiser, "scaler": scaler})
+    config = {"sd": args.sd, "captioner": args.captioner, "classes": classes, "size": args.size, "subdomains": words,
+              "base": net.base}  # fmt: skip
+    if run.start < args.steps:
+        train(args, run, net, frames, config, dtype, scaler, optimiser)
     common.save_model(args.out / "final", "UDAControlNet", config, net.tuned.state_dict())
     common.say(f"{net.captions_cut} captions were shortened to fit CLIP")
-    run.write(finished=True, subdomains=config["subdomains"])
+    run.write(finished=True, subdomains=words)
+    if not common.RANK:
+        shutil.rmtree(args.out / CACHE, ignore_errors=True)
 
 
 if __name__ == "__main__":

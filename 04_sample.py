@@ -17,10 +17,12 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import common
 from common import COUNT, IGNORE, Conditions, Dataset, Size, UDAControlNet
@@ -41,13 +43,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=common.width_x_height,
         help="WxH to draw at; unset: as many pixels as 03 trained on, in each frame's own aspect ratio (ours)",
     )
-    add("--ddim-steps", type=COUNT, default=20, help="(ours: ControlNet's demo)")
+    add("--solver", choices=["ddim", "dpm"], default="ddim", help="(paper); dpm is DPM-Solver++, for fewer steps")
+    add("--ddim-steps", type=COUNT, default=20, help="of either solver (ours: ControlNet's demo)")
     add(
         "--guidance",
         type=common.AMOUNT,
         default=9,
         help="against the empty prompt; 1 is none (ours: ControlNet's demo)",
     )
+    add(
+        "--frames", type=COUNT, help="draw only so many frames, the same random ones for any --seed; unset: all (paper)"
+    )
+    add("--repeats", type=COUNT, default=1, help="drawings of each frame: NAME, NAME~1, NAME~2 and so on")
     add("--seed", type=int, default=0, help="with a frame's name, gives its noise and sub-domain")
     add("--sd", help="where the diffusion model is now, if it has moved since 03")
     add("--captioner", help="BLIP, by hub id or folder; unset: 03's")
@@ -73,6 +80,42 @@ def usable(drawing: np.ndarray) -> bool:
     return bool(np.isfinite(drawing).all() and drawing[::2, ::2].clip(0, 255).std((0, 1), np.float64).max() >= 1)
 
 
+class Upsampler(nn.ConvTranspose2d):
+    """Doubling by nearest neighbours and then a 3×3 convolution, as one layer with 4/9 of the arithmetic."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__(conv.in_channels, conv.out_channels, 4, stride=2, padding=1, device="meta")
+        taps = F.avg_pool2d(conv.weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1)
+        self.weight, self.bias = nn.Parameter(taps.transpose(0, 1).contiguous()), conv.bias
+
+
+def fuse_upsamplers(net: UDAControlNet) -> None:
+    for block in (*net.unet.up_blocks, *net.vae.decoder.up_blocks):
+        if block.upsamplers and getattr(block.upsamplers[0], "use_conv", False):
+            block.upsamplers[0] = Upsampler(block.upsamplers[0].conv)
+
+
+def dpm_solver(ddim: Any) -> Any:
+    """Second-order DPM-Solver++ at Karras's noise levels. With evenly spaced ones, few steps lose fine detail."""
+    from diffusers import DPMSolverMultistepScheduler
+
+    solver = DPMSolverMultistepScheduler.from_config(ddim.config, use_karras_sigmas=True)
+    solver.index_for_timestep = lambda *_: 0  # of the first step; its own search fails if the second has the same τ
+    return solver
+
+
+def load(args: argparse.Namespace, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> UDAControlNet:
+    net = UDAControlNet(args.sd or config["sd"], config["classes"])
+    if net.base != config["base"]:
+        raise common.InputError(f"{args.controlnet} was not trained on {args.sd or config['sd']}")
+    with common.reading(args.controlnet):
+        net.tuned.load_state_dict(weights)  # the tuned decoder too
+    fuse_upsamplers(net)
+    if args.solver == "dpm":
+        net.scheduler = dpm_solver(net.scheduler)
+    return net.eval()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     device, dtype = common.hardware(args.precision)
@@ -84,6 +127,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise common.InputError(f"{args.prior} was made with other classes than {args.controlnet}")
     if unknown := set(words) - set(config["subdomains"]):
         raise common.InputError(f"{args.controlnet} knows {config['subdomains']}, not {sorted(unknown)}")
+    picked = sorted(sorted(data.names, key=common.seed_of)[: args.frames])
+    origins = {f"{name}~{k}" if k else name: name for name in picked for k in range(args.repeats)}
+    if len(origins) < len(picked) * args.repeats:
+        raise common.InputError(f"--repeats would give two drawings one name: {data.spec} has names that end in ~N")
     if args.source:
         data.expect(classes)
         data.survey(args.workers, labels=True)
@@ -92,14 +139,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         controlnet=common.model_digest(args.controlnet, "final"),
         sd=None, **conditions.fingerprints,
     )  # fmt: skip
-    net = UDAControlNet(args.sd or config["sd"], classes)
-    if net.base != config["base"]:
-        raise common.InputError(f"{args.controlnet} was not trained on {args.sd or config['sd']}")
-    with common.reading(args.controlnet):
-        net.tuned.load_state_dict(weights)  # the tuned decoder too
+    net = common.place(load(args, config, weights).to(dtype), device)
     del weights
-    net = common.place(net, device).to(dtype).eval()
-    net.check(args.size or config["size"], args.ddim_steps)
+    net.prepare(args.size or config["size"], args.ddim_steps, dtype)
     captioner = common.Captioner(args.captioner or config["captioner"], device, dtype)
     run.write(training_size=data.size, lacks=data.lacks)
 
@@ -107,9 +149,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         return args.out / folder / (name + suffix)
 
     def read(name: str) -> Frame:
-        x = data.image(name)
-        prior, h = conditions.read(name, x)
-        label = data.label(name, x) if args.source else prior
+        x = data.image(origins[name])
+        prior, h = conditions.read(origins[name], x)
+        label = data.label(origins[name], x) if args.source else prior
         y = np.where(label == IGNORE, prior, label)  # label fusion: E_seg has no channel for void
         size = args.size or drawing_size((x.shape[1], x.shape[0]), config["size"], net.grid)
         return Frame(name, x, label, common.resize_label(y, size), common.resize_smooth(h, size))
@@ -134,16 +176,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         common.write_png(path("images", frame.name), image)  # last: an image that exists marks a finished frame
         return True
 
-    todo = [name for name in common.mine(data.names) if not path("images", name).exists()]
+    todo = [name for name in common.mine([*origins]) if not path("images", name).exists()]
     saved = common.prefetch(save, map(draw, common.prefetch(read, todo, args.workers)), args.workers)
     counts = [len(todo) - sum(common.progress(saved, args.out.name, len(todo))), net.captions_cut]
     rejected, cut = common.total(torch.tensor(counts, device=device)).tolist()
     common.say(f"{rejected} blank or non-finite images were rejected; {cut} captions were shortened to fit CLIP")
-    if rejected == len(data.names):
+    if rejected == len(origins):
         raise common.InputError("every image was blank or not finite; check 03's previews, or try --precision fp32")
     if not common.RANK:
         common.write_text(args.out / "classes.txt", "\n".join(classes))
-        shown = map(read, common.spread([name for name in data.names if path("images", name).exists()]))
+        shown = map(read, common.spread([name for name in origins if path("images", name).exists()]))
         rows = [
             (f.x, common.colourise(f.y, classes), f.h, np.array(common.decode(path("images", f.name)))) for f in shown
         ]

@@ -28,6 +28,7 @@ from common import AMOUNT, COUNT, IGNORE, SHARE, Backbone, Crops, Dataset, Segme
 THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
           "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
 MIT = "nvidia/mit-b5"
+DINOV2 = {"lr": 2e-5, "fd_weight": 0}  # its defaults: a gentler rate (ours), and no feature distance (VFM-UDA)
 TRUSTED, MARGIN = 0, 1  # regions of a target crop; its padding is IGNORE
 Terms = dict[str, Tensor]
 Batch = dict[str, tuple[np.ndarray, np.ndarray]]  # domain → images (B, H, W, 3), labels or regions (B, H, W)
@@ -37,8 +38,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     p = common.parser(__doc__)
     add = p.add_argument
     add("--source", required=True, help="labelled dataset: NAME[:SPLIT]=ROOT or a plain folder")
-    add("--target", help="unlabelled dataset; without it there is no self-training")
-    add("--pseudo-source", nargs="+", default=[], help="folders drawn from source labels, for Eq. 5")
+    add("--target", nargs="+", default=[], help="unlabelled datasets, pooled; without one there is no self-training")
+    add("--pseudo-source", nargs="+", default=[], help="runs of 04 on the source, or of adas_mtdt.py, for Eq. 5")
     add("--pseudo-target", nargs="+", default=[], help="folders drawn from the target prior; they join the target")
     common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop="512 (DAFormer)")
     add(
@@ -68,7 +69,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=0.968,
         help="Eq. 5 drops a label contradicted with this confidence; above 1 it drops none (ours: MIC's threshold)",
     )
-    args = p.parse_args(argv)
+    args = common.parse_for_backbone(p, argv, DINOV2)
     if args.pseudo_target and not args.target:
         p.error("--pseudo-target joins the target set, so it needs --target")
     return args
@@ -280,15 +281,7 @@ def make_teacher(M: Segmentor) -> Segmentor:
 
 def make_optimiser(M: Segmentor, args: argparse.Namespace) -> torch.optim.AdamW:
     norms = {p for m in M.backbone.modules() if isinstance(m, nn.LayerNorm | nn.BatchNorm2d) for p in m.parameters()}
-    groups = [
-        {"params": [p for p in M.backbone.parameters() if p not in norms], "factor": 1},
-        {"params": [p for p in M.backbone.parameters() if p in norms], "factor": 1, "weight_decay": 0},
-        {
-            "params": [p for n, p in M.named_parameters() if not n.startswith("backbone.")],
-            "factor": args.head_lr_factor,
-        },
-    ]
-    return torch.optim.AdamW(groups, args.lr, weight_decay=args.weight_decay, fused=True)
+    return torch.optim.AdamW(M.parameter_groups(args, norms), args.lr, weight_decay=args.weight_decay, fused=True)
 
 
 def schedule(t: int, steps: int, warmup: float) -> float:
@@ -308,6 +301,8 @@ def imagenet_things(args: argparse.Namespace, M: Segmentor) -> tuple[Backbone | 
     common.say("feature distance on:", ", ".join(config.classes[c] for c in things) or "no class (see --fd-classes)")
     if not things:
         return None, things
+    if args.crop % 8:
+        raise common.InputError(f"--crop {args.crop} must be a multiple of 8 for the feature distance")
     imagenet = Backbone.pretrained(config.pretrained) if args.init else copy.deepcopy(M.backbone)
     if imagenet.shape != config.backbone:
         raise common.InputError(f"{config.pretrained} is not the backbone of {args.init}; name its own with --backbone")
@@ -319,7 +314,7 @@ def preview(M: Segmentor, batch: Batch, lam: float) -> list[tuple[np.ndarray, ..
     columns = []
     M.eval()
     for domain, (x, y) in batch.items():
-        logits = M(M.normalise(common.to_device(x[:4], M.mean.device).movedim(3, 1))).logits.cpu()
+        logits = M(M.normalise(x[:4])).logits.cpu()
         maps = {"source": [y, logits.argmax(1)], "target": [logits.argmax(1)],
                 "s2t": [select_labels(logits, torch.from_numpy(y[:4]).long(), lam)]}[domain]  # fmt: skip
         columns += [x[:4], *(common.colourise(np.asarray(m[:4]), M.config.classes) for m in maps)]
@@ -330,8 +325,9 @@ def preview(M: Segmentor, batch: Batch, lam: float) -> list[tuple[np.ndarray, ..
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     device, dtype, scaler = common.start_training(args)
-    source, target = Dataset(args.source).keep_labelled(), [Dataset(args.target)] if args.target else []
-    s2t, generated = [Dataset(s).keep_labelled() for s in args.pseudo_source], [Dataset(s) for s in args.pseudo_target]
+    source, target = Dataset(args.source).keep_labelled(), [Dataset(spec) for spec in args.target]
+    s2t = [Dataset(spec).keep_labelled() for spec in common.generated_folders(args.pseudo_source)]
+    generated = [Dataset(spec) for spec in common.generated_folders(args.pseudo_target)]
     M = common.build_segmentor(args, source, MIT, "daformer", crop=512)
     imagenet, thing_ids = imagenet_things(args, M)
     for data in (source, *s2t):

@@ -12,7 +12,6 @@ label, the selected part.
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,13 +22,14 @@ import common
 from common import AMOUNT, COUNT, IGNORE, Dataset, InputError, Segmentor, kept_share
 
 RESNET, CROP = "timm/resnet101.tv_in1k", 768
+DINOV2 = {"optimiser": "adamw", "lr": 2e-5, "head_lr_factor": 10, "weight_decay": 0.01}  # its defaults, as in 05 (ours)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     p = common.parser(__doc__)
     add, switch = p.add_argument, argparse.BooleanOptionalAction
     which = p.add_mutually_exclusive_group(required=True)
-    which.add_argument("--translated", nargs="+", help="adas_mtdt.py's --out, or TARGET=FOLDER for each target")
+    which.add_argument("--translated", nargs="+", help="adas_mtdt.py's --out, or TARGET=FOLDER for each, as from 04")
     which.add_argument("--source", help="untranslated source, with both directions off: the source-only baseline")
     add("--target", nargs="+", default=[], help="unlabelled datasets; each pairs with the translation of its name")
     add("--bars-source", action=switch, default=True, help="off: translations keep their full labels (Table 5)")
@@ -49,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--power", type=AMOUNT, default=0.9, help="of the polynomial decay (ours: DeepLab's)")
     add("--momentum", type=common.SHARE, default=0.9, help="SGD's (paper)")
     add("--weight-decay", type=AMOUNT, default=5e-4, help="(paper)")
-    args = p.parse_args(argv)
+    args = common.parse_for_backbone(p, argv, DINOV2)
     if args.bars_source or args.bars_target:
         if args.source:
             p.error("--source is for the baseline: add --no-bars-source --no-bars-target, or give --translated")
@@ -123,26 +123,27 @@ class BARS(nn.Module):
         return Y_S_bars, Y_T_bars
 
 
-def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dtype: torch.dtype,
+def step(T: Segmentor, bars: BARS, batch: Sequence[Tensor], switched: bool, dtype: torch.dtype,
          rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:  # fmt: skip
-    """The loss, what to log, and the label maps to show. After the warm-up, the batch's second half is real targets."""
+    """The loss, what to log, and what to show. In the warm-up the batch holds no real images."""
 
     def forward(x: Tensor) -> common.Prediction:
         with common.autocast(x.device, dtype):
             return T(T.normalise(x.movedim(3, 1)), T.corner(rng))
 
-    if phase == "warm-up":
-        loss = common.segmentation_loss(forward(images), maps)
-        return loss, {"translated": loss}, [maps]
+    I_ST, Y_S, *real = batch
+    on_translated, Y_S = forward(I_ST), Y_S.long()
+    if not real:
+        loss = common.segmentation_loss(on_translated, Y_S)
+        return loss, {"translated": loss}, [I_ST, Y_S]
     # Two passes. With one BatchNorm batch, T can give the real images whichever classes the translations leave over.
-    (I_ST, I_T), (Y_S, padding) = images.chunk(2), maps.chunk(2)
-    on_translated = forward(I_ST)
+    I_T, padding = real
     with torch.set_grad_enabled(bars.target):
         on_target = forward(I_T)
     confidence, Y_T = on_target.logits.detach().softmax(1).max(1)  # T's own pseudo labels: there is no teacher
     Y_T = Y_T.masked_fill(padding == IGNORE, IGNORE)
     F_ST, F_T = on_translated.decoded.float(), on_target.decoded.float()
-    Y_S_bars, Y_T_bars = bars(F_ST, Y_S, F_T, Y_T, switched=phase == "filtered")
+    Y_S_bars, Y_T_bars = bars(F_ST, Y_S, F_T, Y_T, switched)
     terms = {"translated": common.segmentation_loss(on_translated, Y_S_bars)}  # Eq. 15
     if bars.target:
         terms["target"] = common.segmentation_loss(on_target, Y_T_bars)
@@ -151,7 +152,7 @@ def step(T: Segmentor, bars: BARS, images: Tensor, maps: Tensor, phase: str, dty
         "kept_target": kept_share(Y_T_bars, Y_T),
         "confidence": confidence.mean(),
     }
-    return torch.stack([*terms.values()]).sum(), terms | shares, [Y_S, Y_S_bars, Y_T, Y_T_bars]
+    return torch.stack([*terms.values()]).sum(), terms | shares, [I_ST, Y_S, Y_S_bars, I_T, Y_T, Y_T_bars]
 
 
 # ------------------------------------------------------------------------------------------------------------ The loop
@@ -161,19 +162,14 @@ def translations(args: argparse.Namespace, targets: dict[str, Dataset]) -> list[
     """One labelled dataset for each target, paired by name."""
     if args.source:
         return [Dataset(args.source).keep_labelled()] * max(len(targets), 1)
-    specs = []
-    for item in args.translated:
-        names = common.finished_run(Path(item)).get("targets")
-        specs += [str(Path(item, name)) for name in names] if names else [item]
-    found = common.named_targets(specs)
+    found = common.named_targets(common.generated_folders(args.translated))
     if missing := [name for name in targets if name not in found]:
         raise InputError(f"--translated has no translation for the target '{missing[0]}', only for {[*found]}")
     return [found[name].keep_labelled() for name in targets or found]
 
 
 def make_optimiser(T: Segmentor, args: argparse.Namespace) -> torch.optim.Optimizer:
-    head = [p for name, p in T.named_parameters() if not name.startswith("backbone.")]
-    groups = [{"params": T.backbone.parameters(), "factor": 1}, {"params": head, "factor": args.head_lr_factor}]
+    groups = T.parameter_groups(args)
     if args.optimiser == "adamw":
         return torch.optim.AdamW(groups, args.lr, weight_decay=args.weight_decay, fused=True)
     sgd = torch.optim.SGD(groups, args.lr, args.momentum, weight_decay=args.weight_decay, fused=True)
@@ -182,11 +178,9 @@ def make_optimiser(T: Segmentor, args: argparse.Namespace) -> torch.optim.Optimi
     return sgd
 
 
-def preview(images: Tensor, maps: Sequence[Tensor], N: int, classes: Sequence[str]) -> list[tuple[np.ndarray, ...]]:
-    columns = [common.colourise(m.cpu().numpy(), classes) for m in maps]
-    for i, part in enumerate(images.split(len(maps[0]))):
-        columns.insert(3 * i, part.cpu().numpy())
-    return list(zip(*columns, strict=True))[:: len(maps[0]) // N]
+def preview(shown: Sequence[Tensor], N: int, classes: Sequence[str]) -> list[tuple[np.ndarray, ...]]:
+    arrays = [tensor[:: len(tensor) // N].cpu().numpy() for tensor in shown]
+    return list(zip(*(a if a.ndim == 4 else common.colourise(a, classes) for a in arrays), strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -213,21 +207,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.resume({"model": T, "centroids": bars, "optimiser": optimiser, "scaler": scaler})
 
     def load(t: int, rng: np.random.Generator) -> list[np.ndarray]:
-        batches = [c.batch(rng) for c in (crops if t < warmup else crops + real)]
-        return [np.concatenate(part) for part in zip(*batches, strict=True)]
+        """Translations and their labels, then real images and their padding: each target by target."""
+        sides = [[c.batch(rng) for c in side] for side in ([crops] if t < warmup else [crops, real])]
+        return [np.concatenate(part) for side in sides for part in zip(*side, strict=True)]
 
     for t, batch, rng in run.steps(load):
         for group in optimiser.param_groups:
             group["lr"] = args.lr * group["factor"] * (1 - t / args.steps) ** args.power
-        images, maps = (common.to_device(array, device) for array in batch)
-        phase = "warm-up" if t < warmup else "unfiltered" if t < warmup + args.m else "filtered"
-        loss, logged, shown = step(T, bars, images, maps.long(), phase, dtype, rng)
+        tensors = [common.to_device(array, device) for array in batch]
+        loss, logged, shown = step(T, bars, tensors, t >= warmup + args.m, dtype, rng)
         scaler.scale(loss).backward()
         run.update(scaler, optimiser)
         run.log(t + 1, logged, now=t + 1 == warmup)
         if run.due(t + 1, args.save_every):
             if not common.RANK:
-                run.show(t + 1, "preview.png", preview(images, shown, len(sources), T.config.classes))
+                run.show(t + 1, "preview.png", preview(shown, len(sources), T.config.classes))
             run.save(t + 1)
     T.save(args.out / "model")
     run.write(finished=True)

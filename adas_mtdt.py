@@ -115,11 +115,8 @@ class Statistics(nn.Module):
         return self.mu.float(), (self.S / self.n).sqrt().float()
 
 
-class MTDTNet(nn.Module):
+class MTDTNet(common.ImageNetInput):
     """The group 𝒢 = {E, SE, DST, G, φ}. Images are (B, 3, H, W), normalised as for ImageNet."""
-
-    mean: Tensor
-    std: Tensor
 
     def __init__(self, classes: int, targets: int) -> None:
         super().__init__()
@@ -132,12 +129,6 @@ class MTDTNet(nn.Module):
         self.DST = nn.ModuleList([TADBlock(), TADBlock()])
         self.generator = nn.Sequential(SN(nn.ConvTranspose2d(C, 32, 3, 1, 1)), nn.ReLU(True), Residual(), Residual(),
                                        SN(nn.ConvTranspose2d(32, 3, 4, 2, 1)))  # fmt: skip
-        self.register_buffer("mean", torch.tensor(common.MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(common.STD).view(3, 1, 1), persistent=False)
-
-    def normalise(self, rgb: np.ndarray) -> Tensor:
-        """From (B, H, W, 3) uint8."""
-        return (common.to_device(rgb, self.mean.device).movedim(3, 1) - self.mean) / self.std
 
     def G(self, features: Tensor) -> Tensor:
         return ((self.generator(features).float().tanh() + 1) * 127.5 - self.mean) / self.std
@@ -240,15 +231,8 @@ def losses(net: MTDTNet, D: Discriminator, P: Perceptual, I_S: Tensor, Y_S: Tens
 # ------------------------------------------------------------------------------------------- Training and translation
 
 
-def frame(data: Dataset, name: str, scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Image and label at the scale that MTDT-Net works at, and the label as it is."""
-    image = data.image(name)
-    label, size = data.label(name, image), data.training_size(image, scale)
-    return common.resize(image, size), common.resize_label(label, size), label
-
-
 def preview(net: MTDTNet, source: Dataset, targets: Sequence[Dataset], scale: float) -> list[list[np.ndarray]]:
-    frames = [frame(source, name, scale)[:2] for name in common.spread(source.names)]
+    frames = [source.scaled(name, scale) for name in common.spread(source.names)]
     translated = [net.translate(image, label) for image, label in frames]
     rows = [[np.zeros_like(frames[0][0]), *(image for image, _ in frames)]]
     return rows + [[data.image(data.names[0]), *(images[k] for images in translated)] for k, data in enumerate(targets)]
@@ -300,16 +284,17 @@ def translate(
         runs[-1].write(training_size=source.size, lacks=source.lacks)
     todo = [n for n in common.mine(source.names) if not all((r.out / "images" / f"{n}.png").exists() for r in runs)]
 
-    def translations() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        frames = common.prefetch(lambda name: frame(source, name, args.scale), todo, args.workers)
+    def translations() -> Iterator[tuple[str, np.ndarray]]:
+        frames = common.prefetch(lambda name: source.scaled(name, args.scale), todo, args.workers)
         with parametrize.cached():
-            for name, (image, scaled_label, label) in zip(todo, frames, strict=True):
+            for name, frame in zip(todo, frames, strict=True):
                 with common.autocast(net.mean.device, dtype):
-                    images = net.translate(image, scaled_label)
-                yield name, images, label
+                    images = net.translate(*frame)
+                yield name, images
 
-    def save(item: tuple[str, np.ndarray, np.ndarray]) -> None:
-        name, images, label = item
+    def save(item: tuple[str, np.ndarray]) -> None:
+        name, images = item
+        label = source.label(name)
         for run, image in zip(runs, images, strict=True):
             common.write_png(run.out / "labels" / f"{name}.png", label)
             common.write_png(run.out / "images" / f"{name}.png", common.resize_smooth(image, label.shape[::-1]))

@@ -20,7 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from itertools import product
 from pathlib import Path
@@ -260,11 +260,6 @@ class Dataset:
         path, row = self.label_file(name), self.layout
         if not row:
             return read_map(path, image, len(self.classes), void=True)
-        table = np.full(2**16, -1, np.int16)
-        table[list(row.void)] = IGNORE
-        for c, group in enumerate(row.ids[self.classes].split()):
-            for span in group.split(","):
-                table[int(span.split("-")[0]) : int(span.split("-")[-1]) + 1] = c
         with reading(path):
             if path.suffix == ".json":
                 raw = draw_polygons(json.loads(path.read_bytes()))
@@ -273,7 +268,14 @@ class Dataset:
                 raw = np.asarray(cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED))[:, :, row.channel]
             else:
                 raw = np.asarray(decode(path))
-        return map_ids(raw, table, path, image)
+        return map_ids(raw, id_table(row.ids[self.classes], tuple(row.void)), path, image)
+
+    def scaled(self, name: str, scale: float, labels: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """A frame at its training size. Without `labels`, none is read, and the map is 0."""
+        image = self.image(name)
+        size = self.training_size(image, scale)
+        label = resize_label(self.label(name, image), size) if labels else np.zeros(size[::-1], np.uint8)
+        return resize(image, size), label
 
     def keep_labelled(self) -> "Dataset":
         """Drops BDD100K's few frames without a mask, as any download's. In a plain folder a gap is an error."""
@@ -311,14 +313,14 @@ class Dataset:
         with reading(self.spec):
             changes = [(os.path.abspath(p), (s := p.stat()).st_size, s.st_ctime_ns) for p in paths]
         key = seed_of(FORMAT, changes, self.classes, self.layout and self.layout.ids[self.classes])
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "controluda", f"{key:x}.npy")
+        known = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "controluda", f"{key:x}.npy")
         try:
-            pixels = np.load(cache)
+            pixels = np.load(known)
         except (OSError, ValueError, EOFError):
             pixels = np.stack(
                 [*progress(prefetch(count, self.names, workers), f"checking {self.name}", len(self.names))]
             )
-            with suppress(InputError), atomic(cache, tag=os.getpid()) as partial, partial.open("wb") as file:
+            with suppress(InputError), atomic(known, tag=os.getpid()) as partial, partial.open("wb") as file:
                 np.save(file, pixels)  # a read-only home only costs time
         if labels and not pixels[:, :IGNORE].any():
             raise InputError(f"the labels of {self.spec} are void throughout")
@@ -340,6 +342,12 @@ def named_targets(specs: Sequence[str]) -> dict[str, Dataset]:
     if len(targets) < len(specs):
         raise InputError(f"two of {list(specs)} have the same name; tell them apart with NAME=FOLDER")
     return dict(sorted(targets.items()))
+
+
+def generated_folders(specs: Sequence[str]) -> list[str]:
+    """A run of adas_mtdt.py stands for the folders of all its targets."""
+    return [folder for spec in specs for folder in
+            [str(Path(spec, name)) for name in finished_run(Path(spec)).get("targets", ())] or [spec]]  # fmt: skip
 
 
 class Conditions:
@@ -388,9 +396,19 @@ def draw_polygons(annotation: dict[str, Any]) -> np.ndarray:
 
 def read_map(path: Path, image: np.ndarray | None, count: int, void: bool = False) -> np.ndarray:
     """A one-channel PNG of values below `count`, or 255 if `void`."""
-    table = np.full(2**16, -1, np.int16)
-    table[IGNORE], table[:count] = IGNORE if void else -1, range(count)
+    table = id_table(" ".join(map(str, range(count))), (IGNORE,) if void else ())
     return map_ids(np.asarray(decode(path)), table, path, image)
+
+
+@cache
+def id_table(ids: str, void: tuple[int, ...]) -> np.ndarray:
+    """Raw id → class, 255 for void, and −1 for an id that must not occur. `ids` is as in `Layout`."""
+    table = np.full(2**16, -1, np.int16)
+    table[list(void)] = IGNORE
+    for c, group in enumerate(ids.split()):
+        for span in group.split(","):
+            table[int(span.split("-")[0]) : int(span.split("-")[-1]) + 1] = c
+    return table
 
 
 def map_ids(raw: np.ndarray, table: np.ndarray, path: Path, image: np.ndarray | None) -> np.ndarray:
@@ -448,10 +466,7 @@ class Crops:
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         data, name = self.frames[index]
-        image = data.image(name)
-        size = data.training_size(image, self.scale)
-        label = resize_label(data.label(name, image), size) if self.labels else np.zeros(size[::-1], np.uint8)
-        return resize(image, size), label
+        return data.scaled(name, self.scale, self.labels)
 
     def box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[slice, slice]:
         top, left = (rng.integers(max(side - self.crop, 0) + 1) for side in label.shape)
@@ -497,52 +512,97 @@ def to_device(array: np.ndarray | Sequence[Any], device: torch.device) -> Tensor
 
 MIT_B5 = {"type": "mit", "hidden_sizes": [64, 128, 320, 512], "depths": [3, 6, 40, 3], "mlp_ratios": [4, 4, 4, 4],
           "num_attention_heads": [1, 2, 5, 8], "sr_ratios": [8, 4, 2, 1]}  # fmt: skip
+VIT_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "use_swiglu_ffn", "patch_size",
+             "image_size", "num_register_tokens")  # fmt: skip
+PLAIN_ATTENTION = 4096  # tokens; past that, whole attention matrices take too much memory
+
+
+def attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
+    """For transformers: (B, heads, N, D) → (B, N, heads, D). On a CPU, the fused kernel is the slow one in bf16."""
+    if q.is_cuda or v.dtype != torch.bfloat16 or k.shape[2] > PLAIN_ATTENTION:
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2), None
+    return ((q @ (k * k.shape[3] ** -0.5).mT).softmax(3) @ v).transpose(1, 2), None
+
+
+def transformer(kind: str, **sizes: Any) -> Any:
+    from transformers import AttentionInterface, AutoConfig, AutoModel
+
+    AttentionInterface.register("plain", attention)
+    return AutoModel.from_config(AutoConfig.for_model(kind, **sizes), attn_implementation="plain")
 
 
 class Backbone(nn.Module):
-    """MiT from transformers or a ResNet from torchvision: image → features at strides 4, 8, 16 and 32."""
+    """Image → four feature maps, the first at stride 4. `shape` is all that it takes to build one again."""
+
+    net: Any
+    widths: Sequence[int]
 
     def __init__(self, shape: dict[str, Any]) -> None:
         super().__init__()
-        self.shape = shape
-        self.net: Any
-        if shape["type"] == "mit":
-            from transformers import SegformerConfig, SegformerModel
+        self.shape, self.sizes = shape, {key: value for key, value in shape.items() if key != "type"}
 
-            sizes = {key: value for key, value in shape.items() if key != "type"}
-            self.net, self.widths = SegformerModel(SegformerConfig(**sizes, drop_path_rate=0.1)), shape["hidden_sizes"]
-            for name, module in self.net.named_modules():
-                if re.search(r"layernorm_|stages\.\d\.layer_norm", name):
-                    module.eps = 1e-6  # as MIC; transformers has 1e-5 throughout
-        else:
-            from torchvision.models import get_model
+    @staticmethod
+    def build(shape: dict[str, Any]) -> "Backbone":
+        return (MiT if shape["type"] == "mit" else DINOv2 if "dinov2" in shape["type"] else ResNet)(shape)
 
-            self.net = get_model(shape["type"])
-            self.widths = [self.net.fc.in_features // k for k in (8, 4, 2, 1)]
-            del self.net.fc
-
-    @classmethod
-    def pretrained(cls, name: str) -> "Backbone":
+    @staticmethod
+    def pretrained(name: str) -> "Backbone":
         """By hub id or folder, strictly; `random:mit-b5` or `random:resnet18` asks for random weights."""
         with reading(f"the backbone {name}"):
             if name.startswith("random:"):
-                return cls(MIT_B5 if name == "random:mit-b5" else {"type": name.removeprefix("random:")})
+                return Backbone.build(MIT_B5 if name == "random:mit-b5" else {"type": name.removeprefix("random:")})
             config = architecture(name)
-            if config.get("model_type") == "segformer":
-                from transformers import SegformerModel
+            if (kind := config.get("model_type")) in ("segformer", "dinov2", "dinov2_with_registers"):
+                from transformers import AutoModel
 
-                backbone = cls({"type": "mit"} | {key: config[key] for key in MIT_B5 if key != "type"})
-                weights = load_strictly(SegformerModel, name).state_dict()
+                shape = {key: config[key] for key in (MIT_B5 if kind == "segformer" else VIT_SIZES) if key in config}
+                backbone = Backbone.build({"type": kind.replace("segformer", "mit")} | shape)
+                weights = load_strictly(AutoModel, name).state_dict()
             elif re.fullmatch(r"resnet\d+", config.get("architecture", "")):
-                backbone = cls({"type": config["architecture"]})
+                backbone = ResNet({"type": config["architecture"]})
                 weights = {k: v for k, v in load_file(model_file(name, "model.safetensors")).items() if k[:3] != "fc."}
             else:
-                raise ValueError("it is neither a transformers MiT nor a timm ResNet")
+                raise ValueError("it is neither a transformers MiT or DINOv2, nor a timm ResNet")
             backbone.net.load_state_dict(weights)
             return backbone
 
     def dilate(self, stride: int) -> "Backbone":
-        """Keeps a ResNet's last stages at `stride`, with dilation in place of their downsampling."""
+        return self
+
+    def depths(self) -> dict[Tensor, int]:
+        """For --layer-decay: how many blocks lie above a parameter."""
+        return {}
+
+
+class MiT(Backbone):
+    def __init__(self, shape: dict[str, Any]) -> None:
+        super().__init__(shape)
+        self.net, self.widths = transformer("segformer", **self.sizes, drop_path_rate=0.1), shape["hidden_sizes"]
+        for name, module in self.net.named_modules():
+            if re.search(r"layernorm_|stages\.\d\.layer_norm", name):
+                module.eps = 1e-6  # as MIC; transformers has 1e-5 throughout
+
+    def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
+        features, x = [], x.contiguous(memory_format=torch.channels_last)
+        for stage in self.net.stages[:stages]:  # not stage(x), which copies its output out of channels-last
+            x, h, w = stage.patch_embeddings(x)
+            for block in stage.blocks:
+                x = block(x, h, w)
+            features.append(x := stage.layer_norm(x).unflatten(1, (h, w)).movedim(3, 1))
+        return features
+
+
+class ResNet(Backbone):
+    def __init__(self, shape: dict[str, Any]) -> None:
+        from torchvision.models import get_model
+
+        super().__init__(shape)
+        self.net = get_model(shape["type"])
+        self.widths = [self.net.fc.in_features // k for k in (8, 4, 2, 1)]
+        del self.net.fc
+
+    def dilate(self, stride: int) -> "Backbone":
+        """Keeps the last stages at `stride`, with dilation in place of their downsampling."""
         for name, reached in (("layer3", 16), ("layer4", 32)):
             for conv in getattr(self.net, name).modules() if reached > stride else ():
                 if isinstance(conv, nn.Conv2d):
@@ -552,17 +612,34 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
-        net, features, x = self.net, [], x.contiguous(memory_format=torch.channels_last)
-        if self.shape["type"] == "mit":
-            for stage in net.stages[:stages]:  # not stage(x), which copies its output out of channels-last
-                x, h, w = stage.patch_embeddings(x)
-                for block in stage.blocks:
-                    x = block(x, h, w)
-                features.append(x := stage.layer_norm(x).unflatten(1, (h, w)).permute(0, 3, 1, 2))
-        else:
-            x = net.maxpool(net.relu(net.bn1(net.conv1(x))))
-            for layer in (net.layer1, net.layer2, net.layer3, net.layer4)[:stages]:
-                features.append(x := layer(x))
+        net = self.net
+        x = net.maxpool(net.relu(net.bn1(net.conv1(x.contiguous(memory_format=torch.channels_last)))))
+        return [x := layer(x) for layer in (net.layer1, net.layer2, net.layer3, net.layer4)[:stages]]
+
+
+class DINOv2(Backbone):
+    """The tokens after each quarter of the blocks, resampled to strides 4, 8, 8 and 8."""
+
+    def __init__(self, shape: dict[str, Any]) -> None:
+        super().__init__(shape)
+        self.net = transformer(shape["type"], **self.sizes)
+        self.widths = [self.net.config.hidden_size] * 4
+
+    def depths(self) -> dict[Tensor, int]:
+        layers = [self.net.embeddings, *self.net.encoder.layer]
+        return {p: above for above, layer in enumerate(reversed(layers)) for p in layer.parameters()}
+
+    def forward(self, x: Tensor, stages: int = 4) -> list[Tensor]:
+        (H, W), patch, blocks, features = x.shape[2:], self.net.config.patch_size, self.net.encoder.layer, []
+        h, w = math.ceil(H / patch), math.ceil(W / patch)
+        x = self.net.embeddings(F.pad(x, (0, w * patch - W, 0, h * patch - H)))  # or it would drop the last rows
+        for i, stride in enumerate((4, 8, 8, 8)[:stages]):
+            for block in blocks[i * len(blocks) // 4 : (i + 1) * len(blocks) // 4]:
+                x = block(x)
+            tokens = self.net.layernorm(x[:, -h * w :]).unflatten(1, (h, w)).movedim(3, 1)  # no class or register token
+            rows, columns = math.ceil(H / stride), math.ceil(W / stride)
+            zoom = rows * patch / H + 1e-9, columns * patch / W + 1e-9  # so that the cut falls where the padding starts
+            features.append(F.interpolate(tokens, scale_factor=zoom, mode="bilinear")[:, :, :rows, :columns])
         return features
 
 
@@ -572,16 +649,16 @@ def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 class DilatedDepthwise(nn.Conv2d):
-    """On a CPU this runs as an undilated 3×3 on each of the d² interleaved grids, which has a far faster kernel."""
+    """A CPU is fast only without dilation. So it reads d pixels as one with d·C channels, and d rows as one."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             return super().forward(x)
         (n, c, h, w), d = x.shape, self.dilation[0]
-        x = F.pad(x.movedim(1, 3), (0, 0, 0, -w % d, 0, -h % d)).unflatten(2, (-1, d)).unflatten(1, (-1, d))
-        grids = x.permute(0, 2, 4, 1, 3, 5).flatten(0, 2).movedim(3, 1)  # (B·d·d, C, H/d, W/d)
-        x = F.conv2d(grids, self.weight, padding=1, groups=c).movedim(1, 3).unflatten(0, (n, d, d))
-        return x.permute(0, 3, 1, 4, 2, 5).flatten(3, 4).flatten(1, 2)[:, :h, :w].contiguous().movedim(3, 1)
+        x = F.pad(x.movedim(1, 3), (0, 0, 0, d, 0, -h % d))  # d zeros keep a row's end from the next one's start
+        folded = x.reshape(n, -1, w + d, d * c).movedim(3, 1)
+        folded = F.conv2d(folded, self.weight.repeat(d, 1, 1, 1), padding=1, groups=d * c)
+        return F.pad(folded.movedim(1, 3).reshape(x.shape), (0, 0, 0, -d, 0, h - x.shape[1])).movedim(3, 1)
 
 
 def conv_bn_relu(inputs: int, outputs: int, kernel: int = 1, dilation: int = 1, groups: int = 1) -> nn.Module:
@@ -680,56 +757,87 @@ class Prediction(NamedTuple):
     box: tuple[slice, ...] = ()
 
 
-class Segmentor(nn.Module):
-    """DeepLabv2, DAFormer, or HRDA around that. Images are normalised by `normalise`."""
-
+class ImageNetInput(nn.Module):
     mean: Tensor
     std: Tensor
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
+
+    def normalise(self, rgb: Tensor | np.ndarray) -> Tensor:
+        """The network's input, from 0..255: a tensor (B, 3, H, W), or an array (B, H, W, 3) as it was read."""
+        x = rgb if isinstance(rgb, Tensor) else to_device(rgb, self.mean.device).movedim(3, 1)
+        return (x - self.mean) / self.std
+
+
+class Segmentor(ImageNetInput):
+    """DeepLabv2, DAFormer, or HRDA around that."""
+
     def __init__(self, config: SegmentorConfig, backbone: Backbone | None = None) -> None:
         super().__init__()
-        self.config, self.backbone = config, (backbone or Backbone(config.backbone)).dilate(config.stride)
+        self.config, self.backbone = config, (backbone or Backbone.build(config.backbone)).dilate(config.stride)
         sizes = self.backbone.widths, config.embed, config.width, len(config.classes)
         deeplab = config.head == "deeplab"
         self.head = DeepLabHead(self.backbone.widths[-1], *sizes[2:]) if deeplab else DAFormerHead(*sizes, aspp=True)
         if config.hrda:
             self.scale_attention = DAFormerHead(*sizes, aspp=False)
-        self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
 
     def train(self, mode: bool = True) -> "Segmentor":
         super().train(mode)
-        if self.config.frozen_bn and self.backbone.shape["type"] != "mit":
+        if self.config.frozen_bn and isinstance(self.backbone, ResNet):
             self.backbone.eval()  # nothing else in a ResNet depends on the mode
         return self
-
-    def normalise(self, rgb: Tensor) -> Tensor:
-        """(B, 3, H, W) in 0..255 → the network's input."""
-        return (rgb - self.mean) / self.std
 
     def context(self, x: Tensor) -> Tensor:
         return upsample(x, (x.shape[2] // 2, x.shape[3] // 2)) if self.config.hrda else x
 
-    def forward(self, x: Tensor, corner: tuple[int, int] | None = None) -> Prediction:
-        """HRDA sees one detail crop at `corner` (top, left) in training, and sliding ones without it."""
-        size, features = x.shape[2:], self.backbone(self.context(x))
+    def details(self, crops: Sequence[Tensor]) -> Sequence[Tensor]:
+        """HRDA's logits of each detail crop, at stride 4, from one batch."""
+        return self.head(self.backbone(torch.cat([*crops]))).chunk(len(crops))
+
+    def forward(self, x: Tensor, corner: tuple[int, int] | None = None, details: Sequence[Tensor] = ()) -> Prediction:
+        """HRDA sees one detail crop at `corner` (top, left) in training, and sliding ones without it. A caller that
+        has their `details` already can pass them."""
+        size, side, box = x.shape[2:], self.config.window // 2, tuple[slice, ...]()
+        if self.config.hrda and corner:
+            box = (slice(None), *(slice(start, start + side) for start in corner))
+            features, close_up = self.encode_both(self.context(x), x[:, :, box[1], box[2]])
+        else:
+            features = self.backbone(self.context(x))
         context = self.head.classify(decoded := self.head.decode(features))  # stride 8 with HRDA
         if not self.config.hrda:
             return Prediction(upsample(context, size), features[-1], decoded)
-        side, quarter = self.config.window // 2, (size[0] // 4, size[1] // 4)
-        a = self.scale_attention(features).sigmoid()
-        detail, box = None, tuple[slice, ...]()
-        if corner is None:
-            placed = slide(lambda crops: self.head(self.backbone(crops)), x, side, batch=9, stride=4)
-        else:
-            top, left = corner
-            box = (slice(None), slice(top, top + side), slice(left, left + side))
-            detail = self.head(self.backbone(x[:, :, box[1], box[2]]))
-            pad = (left, size[1] - side - left, top, size[0] - side - top)
+        a, detail = self.scale_attention(features).sigmoid(), None
+        if corner:
+            pad = (corner[1], size[1] - side - corner[1], corner[0], size[0] - side - corner[0])
+            detail = self.head(close_up)
             placed, detail = F.pad(detail, [p // 4 for p in pad]), upsample(detail, (side, side))
             a = a * F.pad(a.new_ones(side // 8, side // 8), [p // 8 for p in pad])
+        else:
+            crops = windows(x, side)
+            placed = blend(crops, details or self.details([*crops.values()]), stride=4)
+        quarter = placed.shape[2:]
         fused = upsample((1 - a) * context, quarter) + upsample(a, quarter) * placed
         return Prediction(upsample(fused, size), features[-1], decoded, detail, box)
+
+    def encode_both(self, context: Tensor, detail: Tensor) -> Iterable[list[Tensor]]:
+        """In one batch, unless BatchNorm would then mix the two scales."""
+        if isinstance(self.backbone, ResNet):
+            return self.backbone(context), self.backbone(detail)
+        return map(list, zip(*(f.chunk(2) for f in self.backbone(torch.cat([context, detail]))), strict=True))
+
+    def parameter_groups(self, args: argparse.Namespace, undecayed: Iterable[Tensor] = ()) -> list[dict[str, Any]]:
+        """Each with the `factor` of its learning rate."""
+        groups: dict[tuple[object, ...], dict[str, Any]] = {}
+        depths, undecayed = self.backbone.depths(), set(undecayed)
+        for name, p in self.named_parameters():
+            head = not name.startswith("backbone.")
+            factor = args.head_lr_factor if head else args.layer_decay ** depths.get(p, 0)
+            options = {"factor": factor} | ({"weight_decay": 0} if p in undecayed else {})
+            groups.setdefault((head, *options.values()), {"params": [], **options})["params"].append(p)
+        return [*groups.values()]
 
     def corner(self, rng: np.random.Generator) -> tuple[int, int]:
         """Of HRDA's detail crop in training: one for the whole batch, on the context's grid."""
@@ -753,8 +861,9 @@ def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> Non
     """Flags of both segmentor trainers. Those left unset are taken from --init."""
     add, switch = p.add_argument, argparse.BooleanOptionalAction
     add("--init", type=Path, help="segmentor to continue: a run folder or its model/")
-    add("--backbone", help=f"ImageNet MiT or ResNet, by hub id or folder, or random:resnet18; unset: {backbone}")
-    add("--head", choices=["daformer", "deeplab"], help="unset: the paper's, and daformer on MiT")
+    add("--backbone", help=f"MiT, ResNet or DINOv2, by hub id or folder, or random:resnet18; unset: {backbone}")
+    add("--layer-decay", type=SHARE, default=0.9, help="of DINOv2's rate, block by block from the top (VFM-UDA++)")
+    add("--head", choices=["daformer", "deeplab"], help="unset: the paper's on a ResNet, else daformer")
     add("--head-width", type=number(int, 4), help="unset: 256 (the official code's)")
     add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
     add("--hrda", action=switch, help="unset: on for MiT alone")
@@ -762,6 +871,19 @@ def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> Non
     add("--classes", type=int, choices=CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
     add("--crop", type=COUNT, help=f"unset: 1024 with HRDA, else {crop}")
     add("--scale", type=number(float, 0.01), help="of each dataset's training size; unset: 1")
+
+
+def parse_for_backbone(p: argparse.ArgumentParser, argv: Sequence[str] | None, dinov2: dict[str, Any]) -> Any:
+    """`dinov2` replaces the paper's defaults when --backbone or --init is one."""
+    p.epilog = "With DINOv2 the defaults are: " + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in dinov2.items())
+    args = p.parse_args(argv)
+    with reading(args.init or f"the backbone {args.backbone}"):
+        if args.init:
+            kind = model_config(args.init, "model", "segmentor")["backbone"]["type"]
+        else:
+            kind = architecture(args.backbone).get("model_type", "") if args.backbone else ""
+    p.set_defaults(**dinov2 if "dinov2" in kind else {})
+    return p.parse_args(argv)
 
 
 def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, head: str, crop: int) -> Segmentor:
@@ -778,39 +900,41 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
     else:
         name, classes = model_name(args.backbone or pretrained), source_classes(source, args.classes)
         backbone, width = Backbone.pretrained(name), args.head_width or 256
-        mit = backbone.shape["type"] == "mit"
-        head = args.head or ("daformer" if mit else head)
-        hrda = mit and head == "daformer" if args.hrda is None else args.hrda
-        stride = args.stride or (8 if head == "deeplab" and not mit else 32)
-        if (hrda and head != "daformer") or (mit and stride != 32):
+        resnet = isinstance(backbone, ResNet)
+        head = args.head or (head if resnet else "daformer")
+        hrda = isinstance(backbone, MiT) and head == "daformer" if args.hrda is None else args.hrda
+        stride = args.stride or (8 if head == "deeplab" and resnet else 32)
+        if (hrda and head != "daformer") or (args.stride not in (None, 32) and not resnet):
             raise InputError("HRDA needs --head daformer, and --stride needs a ResNet")
         lacks = [name for name in source.lacks if name in classes]
         config = SegmentorConfig(classes, backbone.shape, name, width, width, hrda, 1, 0, head, stride, lacks)
         model = Segmentor(config, backbone)
     args.scale = config.scale = args.scale or config.scale
-    args.crop, cell = args.crop or config.crop or (1024 if config.hrda else crop), 64 if config.hrda else 32
-    if args.crop % cell:
+    vit = isinstance(model.backbone, DINOv2)  # it pads for itself, and knows only the positions of a crop
+    args.crop = args.crop or config.crop or (1024 if config.hrda else crop)
+    if args.crop % (cell := 64 if config.hrda else 2 if vit else 32):
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
-    config.crop, config.window = args.crop, args.crop if config.hrda else 0
+    config.crop, config.window = args.crop, max(args.crop, 64) if config.hrda or vit else 0
     config.frozen_bn = config.frozen_bn if args.freeze_bn is None else args.freeze_bn
     return model
 
 
-def slide(predict: Callable[[Tensor], Tensor], x: Tensor, window: int, batch: int, stride: int = 1) -> Tensor:
-    """Mean logits over half-overlapping windows, `batch` at a time. `stride` is that of `predict`'s output."""
-    h, w = min(window, x.shape[2]), min(window, x.shape[3])
-    tops, lefts = ([*range(0, n - side, window // 2), n - side] for n, side in zip(x.shape[2:], (h, w), strict=True))
-    corners = list(product(tops, lefts))
-    count = x.new_zeros(x.shape[2] // stride, x.shape[3] // stride)
-    for start in range(0, len(corners), batch):
-        chunk = corners[start : start + batch]
-        logits = predict(torch.cat([x[:, :, top : top + h, left : left + w] for top, left in chunk]))
-        if start == 0:
-            total = logits.new_zeros(len(x), logits.shape[1], *count.shape)
-        for (top, left), part in zip(chunk, logits.split(len(x)), strict=True):
-            rows, columns = slice(top // stride, (top + h) // stride), slice(left // stride, (left + w) // stride)
-            total[:, :, rows, columns] += part
-            count[rows, columns] += 1
+def windows(x: Tensor, side: int) -> dict[tuple[int, int], Tensor]:
+    """Half-overlapping views of x by their (top, left). The last of each row and column is moved back to the edge."""
+    tops, lefts = ([*range(0, n - side, side // 2), max(n - side, 0)] for n in x.shape[2:])
+    return {(top, left): x[:, :, top : top + side, left : left + side] for top, left in product(tops, lefts)}
+
+
+def blend(crops: dict[tuple[int, int], Tensor], logits: Iterable[Tensor], stride: int = 1) -> Tensor:
+    """The mean of the `logits` of those `windows`, which are at `stride`."""
+    last = max(crops)
+    size = [(start + side) // stride for start, side in zip(last, crops[last].shape[2:], strict=True)]
+    for i, (corner, part) in enumerate(zip(crops, logits, strict=True)):
+        if i == 0:
+            total, count = part.new_zeros(*part.shape[:2], *size), part.new_zeros(size)
+        rows, columns = (slice(at // stride, at // stride + n) for at, n in zip(corner, part.shape[2:], strict=True))
+        total[:, :, rows, columns] += part
+        count[rows, columns] += 1
     return total.div_(count)
 
 
@@ -912,7 +1036,11 @@ class UDAControlNet(nn.Module):
         self.requires_grad_(False)
         self.tuned.requires_grad_(True)
 
-    def check(self, size: Size, ddim_steps: int) -> None:
+    def prepare(self, size: Size, ddim_steps: int, dtype: torch.dtype) -> None:
+        """Refuses what this diffusion model cannot draw, and picks its attention kernel as `attention` does."""
+        if self.unet.device.type == "cpu" and dtype == torch.bfloat16:
+            for model in (self.unet, self.controlnet) if math.prod(size) <= PLAIN_ATTENTION * self.factor**2 else ():
+                model.set_default_attn_processor()
         if ddim_steps >= self.scheduler.config.num_train_timesteps:
             raise InputError(f"{ddim_steps} DDIM steps must be fewer than the diffusion model's own time steps")
         if size[0] % self.grid or size[1] % self.grid:
@@ -1096,12 +1224,17 @@ def model_digest(path: Path | None, inside: str = "model") -> str | None:
     return digest(path if path.is_file() else model_folder(path, inside) / "model.safetensors") if path else None
 
 
-def load_model(path: Path, inside: str, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    folder = model_folder(path, inside)
-    if not (folder / "model.json").is_file() or (config := read_record(folder / "model.json")).pop("kind", "") != kind:
+def model_config(path: Path, inside: str, kind: str) -> dict[str, Any]:
+    file = model_folder(path, inside) / "model.json"
+    if not file.is_file() or (config := read_record(file)).pop("kind", "") != kind:
         raise InputError(f"{path} holds no {kind}")
-    with reading(folder / "model.safetensors"):
-        return config, load_file(folder / "model.safetensors")
+    return config
+
+
+def load_model(path: Path, inside: str, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config = model_config(path, inside, kind)
+    with reading(file := model_folder(path, inside) / "model.safetensors"):
+        return config, load_file(file)
 
 
 def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -1227,6 +1360,7 @@ class Run:
     """A script's --out. `inputs` replace the flags that name them with fingerprints, so paths may change."""
 
     FREE = ("out", "workers", "steps", "save_every", "preview_every", "checkpointing")  # may differ on a rerun
+    ADDED = {"layer_decay": 0.9, "solver": "ddim", "repeats": 1}  # what a run that is older than these flags had
 
     def __init__(self, args: argparse.Namespace, data: Sequence[Dataset], each: str = "", /, **inputs: object) -> None:
         """`each` is the subfolder, if any, that gets one PNG for each frame of --data."""
@@ -1243,7 +1377,8 @@ class Run:
             raise InputError(f"--out {self.out} holds other files; name a new or empty folder")
         if held - {"run.json", "log.jsonl", "tensorboard"}:  # a run that failed before its first result binds nothing
             before = read_record(self.out / "run.json")
-            old, new = before.get("identity", {}), self.record["identity"]
+            new = self.record["identity"]
+            old = {key: value for key, value in self.ADDED.items() if key in new} | before.get("identity", {})
             done = {n: s for n, s in before.get("frames", {}).items() if (self.out / each / f"{n}.png").exists()}
             if each and not before.get("finished") and done.items() <= data[0].stamps.items():
                 old["data"] = new["data"]  # a frame that stopped the run may be mended or removed

@@ -1,12 +1,19 @@
 #!/usr/bin/env bash
 # ControlUDA as in the paper: Cityscapes → ACDC, with every script's defaults. Run on miniatures only, not yet at size.
 #   bash recipes/acdc.sh DATA OUT        DATA holds cityscapes/ and acdc/
+# Variables choose other experiments, each for an OUT of its own:
+#   TARGET=darkzurich                    Table 2
+#   SOURCE=gta5 TARGET=cityscapes        Table 8, with MIC's settings for a synthetic source
+#   BACKBONE=facebook/dinov2-large       ours
 source "$(dirname "$0")/setup.sh"
-S=cityscapes=$DATA/cityscapes T=acdc=$DATA/acdc VAL=acdc:val=$DATA/acdc
+SOURCE=${SOURCE:-cityscapes} TARGET=${TARGET:-acdc}
+S=$(dataset "$SOURCE") T=$(dataset "$TARGET") VAL=$(dataset "${TARGET%%:*}:val")
+segmentor=(--source "$S" ${BACKBONE:+--backbone "$BACKBONE"})
+case $SOURCE in gta* | synthia*) segmentor+=(--setting gta) ;; esac
 
 # The baseline M. To start from MIC's released weights instead, replace this line with
 #   run 01_prior.py --model mic_acdc.pth --data "$VAL" --out "$OUT/baseline"
-run 05_refine_mic.py --source "$S" --target "$T" --seed "$SEED" --out "$OUT/baseline"
+run 05_refine_mic.py "${segmentor[@]}" --target "$T" --seed "$SEED" --out "$OUT/baseline"
 
 run 01_prior.py --model "$OUT/baseline" --data "$T" --out "$OUT/prior_t"
 run 01_prior.py --model "$OUT/baseline" --data "$S" --out "$OUT/prior_s"
@@ -21,11 +28,11 @@ run 04_sample.py --controlnet "$OUT/controlnet/final" "${on_target[@]}" --seed "
 run 04_sample.py --controlnet "$OUT/controlnet/init" "${on_target[@]}" --seed "$((SEED + 1))" --out "$OUT/t_init"
 
 # Every row trains twice, so all have the same number of steps. The second stage has another seed, for other crops.
-again=(--source "$S" --seed "$((SEED + 1))")
+again=("${segmentor[@]}" --seed "$((SEED + 1))")
 run 05_refine_mic.py --init "$OUT/baseline" "${again[@]}" --target "$T" \
     --pseudo-source "$OUT/s2t" --pseudo-target "$OUT/t_final" "$OUT/t_init" --out "$OUT/controluda"
 run 05_refine_mic.py --init "$OUT/baseline" "${again[@]}" --target "$T" --out "$OUT/mic"
-run 05_refine_mic.py --source "$S" --seed "$SEED" --out "$OUT/source_first"
+run 05_refine_mic.py "${segmentor[@]}" --seed "$SEED" --out "$OUT/source_first"
 run 05_refine_mic.py --init "$OUT/source_first" "${again[@]}" --out "$OUT/source_only"
 
 for row in source_only mic controluda; do

@@ -1,17 +1,24 @@
 #!/usr/bin/env bash
 # ADAS as in the paper: GTA5 → Cityscapes, IDD and Mapillary. Run on miniatures only, not yet at size.
 #   bash recipes/gta.sh DATA OUT         DATA holds gta5/, cityscapes/, idd/ and mapillary/
-#   CLASSES=7 gives the 7-class protocol.
+# Variables choose other experiments, each for an OUT of its own:
+#   CLASSES=7                            the 7-class protocol
+#   SOURCE=cityscapes, idd or mapillary  Table 3: real to real, with the other two as targets
+#   TARGETS="cityscapes idd"             fewer targets, or others
+#   BACKBONE=facebook/dinov2-base        ours
 source "$(dirname "$0")/setup.sh"
-S=gta5=$DATA/gta5 CLASSES=${CLASSES:-19}
-names=(cityscapes idd mapillary) targets=()
-for name in "${names[@]}"; do targets+=("$name=$DATA/$name"); done
+SOURCE=${SOURCE:-gta5} CLASSES=${CLASSES:-19}
+S=$(dataset "$SOURCE") names=() targets=()
+for name in ${TARGETS:-cityscapes idd mapillary}; do
+    if [ "$name" != "$SOURCE" ]; then names+=("$name") targets+=("$(dataset "$name")"); fi
+done
+segmentor=(--target "${targets[@]}" --seed "$SEED" ${BACKBONE:+--backbone "$BACKBONE"})
 
 run adas_mtdt.py --source "$S" --target "${targets[@]}" --classes "$CLASSES" --seed "$SEED" --out "$OUT/mtdt"
-run adas_bars.py --translated "$OUT/mtdt" --target "${targets[@]}" --seed "$SEED" --out "$OUT/adas"
+run adas_bars.py --translated "$OUT/mtdt" "${segmentor[@]}" --out "$OUT/adas"
 # Here --target only sets the batch: as many labelled crops a step as ADAS has.
-run adas_bars.py --source "$S" --target "${targets[@]}" --no-bars-source --no-bars-target --classes "$CLASSES" \
-    --seed "$SEED" --out "$OUT/source_only"
+run adas_bars.py --source "$S" "${segmentor[@]}" --no-bars-source --no-bars-target --classes "$CLASSES" \
+    --out "$OUT/source_only"
 
 for name in "${names[@]}"; do
     for row in source_only adas; do

@@ -2,7 +2,7 @@
 #   SEED=N     seeds all training and sampling
 #   GPUS=N     runs each script in N processes, with torchrun
 #   PYTHON=... the interpreter; by default the checkout's .venv if there is one
-#   FLAGS_05="--steps 100", and likewise FLAGS_01 to FLAGS_04, FLAGS_MTDT, FLAGS_BARS, FLAGS_SMALL:
+#   FLAGS_05="--steps 100", and likewise FLAGS_01 to FLAGS_04, FLAGS_MTDT, FLAGS_BARS, FLAGS_SMALL, FLAGS_METRICS:
 #              added to each call of that script, where they override the recipe's own
 set -euo pipefail
 if [ $# -lt 2 ]; then
@@ -14,6 +14,9 @@ CODE=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 if [ -z "${PYTHON:-}" ]; then
     if [ -x "$CODE/.venv/bin/python" ]; then PYTHON=$CODE/.venv/bin/python; else PYTHON=python3; fi
 fi
+
+# acdc:val → acdc:val=DATA/acdc
+dataset() { printf '%s\n' "$1=$DATA/${1%%:*}"; }
 
 run() {
     local script=$1 name extra launcher=()
@@ -33,6 +36,7 @@ tool() {
     local name=$1 extra=()
     shift
     if [ "$name" = stand_ins ]; then read -ra extra <<< "${FLAGS_SMALL:-}"; fi
+    if [ "$name" = image_metrics ]; then read -ra extra <<< "${FLAGS_METRICS:-}"; fi
     echo "== [$SECONDS s] tools/$name.py $*"
     PYTHONPATH=$CODE "$PYTHON" -P -m "tools.$name" "$@" ${extra[@]+"${extra[@]}"}
 }

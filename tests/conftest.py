@@ -2,6 +2,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from transformers import Dinov2Config, Dinov2Model
 
 from tests.helpers import bars, controlnet, hed, mic, mtdt, prior, run, sample
 from tools import demo_scenes, stand_ins
@@ -20,6 +21,8 @@ def tiny(tmp_path_factory):
     t = SimpleNamespace(root=root, day=root / "day", bad=root / "bad", flags={})
     for kind in ("backbone", "hed", "captioner", "sd"):
         setattr(t, kind, run(stand_ins, kind, "--data", t.day, "--steps", 3, "--vae-steps", 3, out=root / kind))
+    t.dinov2 = root / "dinov2"
+    Dinov2Model(Dinov2Config(hidden_size=16, num_hidden_layers=4, num_attention_heads=2)).save_pretrained(t.dinov2)
 
     def stage(name, script, *flags):
         t.flags[name] = [*flags, "--precision", "fp32"]

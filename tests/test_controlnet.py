@@ -42,7 +42,7 @@ def test_both_views_keep_image_label_and_sketch_aligned(tiny, size):
 
     crops = set()
     for seed in range(4):
-        whole, crop = controlnet.views(Stripes(), Stripes(), "a", size, seed)
+        whole, crop = controlnet.views(controlnet.Frame(Stripes(), Stripes(), "a", "night"), size, seed)
         for view in (whole, crop):
             assert view.y.shape == size[::-1] and np.abs(view.x[..., 0].astype(int) - view.h).max() <= 1
             assert (np.abs(view.x[..., 0] / 30 - view.y) < 0.5).mean() > 0.85
@@ -105,7 +105,7 @@ def test_batches_hold_both_scales_and_prompts_drop_out(tiny, tmp_path, monkeypat
     pairs, classes = [pair for batch in seen for pair in zip(*batch, strict=True)], common.read_classes(tiny.day)
     assert 3 <= sum(not prompt for _, prompt in pairs) <= 13
     for view, prompt in (pair for pair in pairs if pair[1]):
-        assert prompt.startswith(view.name.split("/")[0] + ", ")
+        assert prompt.startswith("night, " if view.x.mean() < 80 else "foggy, ")
         assert prompt.endswith(", ".join(classes[c] for c in np.unique(view.y)))
 
 

@@ -33,8 +33,10 @@ def outs(tiny, tmp_path_factory):
     jobs = {"prior_t": (prior,), "edges_t": (hed,), "s2t": (sample,), "controlnet": (controlnet, "--steps", 1),
             "controluda": (mic, "--steps", 1, "--crop", 128), "mtdt": (mtdt, "--steps", 1),
             "bars": (bars, "--steps", 1, "--warmup", 0)}  # fmt: skip
+    dinov2 = "--steps", 1, "--backbone", tiny.dinov2
+    jobs |= {"mic+dinov2": (mic, *dinov2), "bars+dinov2": (bars, *dinov2, "--warmup", 0)}
     for count, launcher in {"one": [], "two": TWO}.items():
-        calls = [(script.__name__, [*map(str, [*tiny.flags[name], *more, "--out", root / count / name])])
+        calls = [(script.__name__, [*map(str, [*tiny.flags[name.split("+")[0]], *more, "--out", root / count / name])])
                  for name, (script, *more) in jobs.items()]  # fmt: skip
         python(*launcher, root / "driver.py", json.dumps(calls), env=ENV)
     return root / "one", root / "two"
@@ -50,7 +52,7 @@ def test_scores_are_equal_with_an_odd_number_of_frames(outs):
     assert [record(out / "prior_t")["starts"][0]["processes"] for out in outs] == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["controlnet", "controluda", "mtdt", "bars"])
+@pytest.mark.parametrize("name", ["controlnet", "controluda", "mtdt", "bars", "mic+dinov2", "bars+dinov2"])
 def test_a_steps_gradient_and_statistics_agree(outs, name):
     def gradients(state):  # after one step, Adam's and SGD's first moments are multiples of the gradient
         moments = [m for key in state if key.startswith("optimiser") for m in state[key]["state"].values()]

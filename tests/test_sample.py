@@ -1,5 +1,6 @@
 """04_sample.py: the loop against diffusers' pipeline, and what reaches the model and the disk."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -21,7 +22,8 @@ def test_the_loop_equals_diffusers_pipeline(tiny, guidance, schedule):
         net.scheduler = DDIMScheduler.from_pretrained(SHARED / "fixtures/sd15/scheduler")
     y = torch.from_numpy(read(tiny.day / "labels/000.png")[None, ::2, ::2].copy())
     h = torch.from_numpy(read(tiny.edges_s / "edges/000.png")[None, ::2, ::2].copy())
-    ours = net.sample(["night, car"], y, h, [5], steps=4, guidance=guidance)
+    sample.fuse_upsamplers(fused := copy.deepcopy(net))
+    ours = fused.sample(["night, car"], y, h, [5], steps=4, guidance=guidance)
     assert (ours - net.sample(["night, car"], y * 0, h * 0, [5], 4, guidance)).abs().max() > 1  # control matters here
 
     class Hint(torch.nn.Module):  # the pipeline takes one image, so label and sketch travel as its channels
@@ -106,3 +108,39 @@ def test_conditions_that_do_not_fit_are_refused(tiny, tmp_path):
     prior = shutil.copytree(tiny.prior_s, tmp_path / "prior")
     (prior / "classes.txt").write_text("\n".join(common.CITYSCAPES))
     assert "other classes" in refused(sample, *flags, "--prior", prior, out=out)
+
+
+def test_frames_and_repeats(tiny, tmp_path):
+    flags = [*tiny.flags["s2t"], "--frames", 2, "--repeats", 2]
+    out, other = (run(sample, *flags, "--seed", seed, out=tmp_path / str(seed)) for seed in (0, 1))
+    drawn, labels = files(out / "images"), files(out / "labels")
+    assert len(set(drawn.values())) == 4 and drawn.keys() == labels.keys() == files(other / "images").keys()
+    for name in (name for name in drawn if "~" not in name):
+        assert drawn[name] == (tiny.s2t / "images" / name).read_bytes()
+        assert labels[name] == labels[name.replace(".", "~1.")] == (tiny.day / "labels" / name).read_bytes()
+
+
+@pytest.mark.parametrize("schedule", ["stand-in", pytest.param("sd15", marks=needs_shared)])
+def test_on_a_gaussian_dpm_in_10_steps_is_nearer_the_exact_answer_than_ddim_in_20(tiny, schedule):
+    """For data from N(0, s²) the ideal denoiser is linear, and the exact solution only rescales the noise."""
+    from diffusers import DDIMScheduler
+
+    folder = SHARED / "fixtures/sd15" if schedule == "sd15" else tiny.sd
+    ddim, s, errors = DDIMScheduler.from_pretrained(folder / "scheduler"), 0.5, []
+    for solver, steps in ((sample.dpm_solver(ddim), 10), (ddim, 20)):
+        solver.set_timesteps(steps)
+        z = (ddim.alphas_cumprod[solver.timesteps[0]] * (s**2 - 1) + 1).sqrt().view(1, 1, 1, 1)  # one σ from the mean
+        for tau in solver.timesteps:
+            a = ddim.alphas_cumprod[tau]
+            noise, clean = (z * k / (a * s**2 + 1 - a) for k in ((1 - a).sqrt(), a.sqrt() * s**2))
+            z = solver.step(noise if schedule == "sd15" else ddim.get_velocity(clean, noise, tau), tau, z).prev_sample
+        errors.append(abs(z.item() - s))
+    assert errors[0] < errors[1] < 0.15
+
+
+def test_the_solver_flag_changes_the_drawing(tiny, tmp_path):
+    out = run(sample, *tiny.flags["s2t"], "--solver", "dpm", "--ddim-steps", 20, "--frames", 1, out=tmp_path / "dpm")
+    ddim = run(sample, *tiny.flags["s2t"], "--ddim-steps", 20, "--frames", 1, out=tmp_path / "ddim")
+    assert files(out / "images").keys() == files(ddim / "images").keys() and files(out / "images") != files(
+        ddim / "images"
+    )

@@ -110,7 +110,8 @@ def test_hrda_takes_any_size(tiny, size):
 
 def test_sliding_windows_give_back_what_each_pixel_alone_decides():
     x = torch.randn(2, 3, 70, 45)
-    assert torch.allclose(common.slide(lambda crops: 2 * crops, x, window=32, batch=4), 2 * x, atol=1e-6)
+    crops = common.windows(x, 32)
+    assert torch.allclose(common.blend(crops, [2 * crop for crop in crops.values()]), 2 * x, atol=1e-6)
 
 
 def test_labels_of_other_classes_are_not_scored(model, tiny, tmp_path, capsys):

@@ -93,8 +93,9 @@ def stage_03(sd: str, views: int = 4) -> Callable[[], Any]:
     batch = [controlnet.View("", False, x[0], y[0], y[0], 0)] * views
 
     def step() -> None:
+        described = controlnet.describe(net, lambda images: [""] * len(images), batch, views)
         with torch.autocast("cpu"):
-            loss = controlnet.diffusion_loss(net, batch, [""] * len(batch))
+            loss = controlnet.diffusion_loss(net, described, [""] * views)
         loss.backward()
 
     return step
@@ -111,7 +112,7 @@ def stage_04(sd: str) -> Callable[[], Any]:
 def stage_05(_: str) -> Callable[[], Any]:
     M = Segmentor(SegmentorConfig(CITYSCAPES, MIT_B5, "", 256, 256, True, 1, 1024))
     with patch.object(copy, "deepcopy", lambda model: Segmentor(model.config)):
-        teacher, imagenet = mic.make_teacher(M), common.Backbone(MIT_B5).eval().requires_grad_(False)
+        teacher, imagenet = mic.make_teacher(M), common.MiT(MIT_B5).eval().requires_grad_(False)
     args, batch = mic.parse(["--source=", "--out="]), dict.fromkeys(("source", "target", "s2t"), frames(2, 1024, 1024))
     M.moments = optimiser_state(M.parameters(), 2)
 
@@ -140,9 +141,9 @@ def stage_mtdt(_: str) -> Callable[[], Any]:
 
 def stage_bars(_: str) -> Callable[[], Any]:
     T = Segmentor(SegmentorConfig(CITYSCAPES, {"type": "resnet101"}, "", 256, 256, False, 1, 0, "deeplab", 8))
-    both, (x, y) = bars.BARS(3, 19, 256, True, True), map(torch.from_numpy, frames(6, 768, 768))
+    both, (x, y) = bars.BARS(3, 19, 256, True, True), map(torch.from_numpy, frames(3, 768, 768))
     T.moments = optimiser_state(T.parameters(), 1)
-    return lambda: bars.step(T, both, x, y.long(), "filtered", BF16, RNG)[0].backward()
+    return lambda: bars.step(T, both, [x, y, x, y], True, BF16, RNG)[0].backward()
 
 
 STAGES: dict[str, Callable[[str], Callable[[], Any]]] = {
@@ -160,6 +161,7 @@ def estimate(stage: str, sd: str) -> float:
     with (
         patch.object(common, "load_strictly", from_config),
         patch.object(FakeTensor, "tolist", lambda _: []),  # fake weights have no values to take a fingerprint of
+        patch.object(common, "PLAIN_ATTENTION", 0),  # this and the next as on a GPU
         patch.object(common.DilatedDepthwise, "forward", nn.Conv2d.forward),
         patch.multiple(F, layer_norm=widened(F.layer_norm), group_norm=widened(F.group_norm)),
         FakeTensorMode(allow_non_fake_inputs=True),

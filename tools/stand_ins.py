@@ -177,7 +177,7 @@ def captioner(datasets: list[Dataset], args: argparse.Namespace) -> None:
 def backbone(datasets: list[Dataset], args: argparse.Namespace) -> None:
     """A four-block MiT. Each stage learns to restore the image at twice its own resolution."""
     frames = Frames(datasets, args.device)
-    mit = common.Backbone(common.MIT_B5 | {"hidden_sizes": [16, 32, 40, 64], "depths": [1, 1, 1, 1]})
+    mit = common.MiT(common.MIT_B5 | {"hidden_sizes": [16, 32, 40, 64], "depths": [1, 1, 1, 1]})
     heads = nn.ModuleList(nn.Conv2d(width, 12, 1) for width in mit.widths)
 
     def loss() -> Tensor:

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# ControlUDA's Table 3, after acdc.sh or camvid.sh has run in OUT: 30 labels of each side, 10 drawings of each label.
+#   bash recipes/image_quality.sh DATA OUT   with the same SOURCE and TARGET; for camvid.sh, camvid:day and camvid:dusk
+#   QUALITY=fast FLAGS_04="--solver dpm --ddim-steps 10" measures another sampler, in OUT/quality/fast/.
+source "$(dirname "$0")/setup.sh"
+S=$(dataset "${SOURCE:-cityscapes}") T=$(dataset "${TARGET:-acdc}") HERE=$OUT/quality/${QUALITY:-default}
+
+protocol=(--controlnet "$OUT/controlnet/final" --frames 30 --repeats 10 --seed "$SEED")
+run 04_sample.py "${protocol[@]}" --source "$S" --prior "$OUT/prior_s" --edges "$OUT/edges_s" --out "$HERE/source"
+run 04_sample.py "${protocol[@]}" --target "$T" --prior "$OUT/prior_t" --edges "$OUT/edges_t" --out "$HERE/target"
+tool image_metrics --source "$S" --drawn-source "$HERE/source" --target "$T" --drawn-target "$HERE/target" \
+    --prior "$OUT/prior_t" --model "$OUT/baseline" --out "$HERE"

@@ -1,0 +1,52 @@
+"""The benchmark's plumbing and its fairness. No test here judges a time."""
+
+import pytest
+import torch
+
+import common
+from tests.helpers import SHARED, mtdt, needs_shared, python, record
+from tools import benchmark
+from tools.bench import adas, inputs, mic
+
+
+def weights(*models):
+    return sum(p.numel() for model in models for p in model.parameters())
+
+
+def test_the_baselines_are_as_large_as_our_networks():
+    with torch.device("meta"):
+        hrda = common.SegmentorConfig(common.CITYSCAPES, common.MIT_B5, "", 256, 256, True, 1, 1024)
+        deeplab = common.SegmentorConfig(common.CITYSCAPES, {"type": "resnet101"}, "", 256, 256, False, 1, 0, "deeplab")
+        assert weights(adas.DeepLab()) == weights(common.Segmentor(deeplab))
+    assert weights(mic.HRDA()) == weights(common.Segmentor(hrda))
+    theirs, ours = adas.MTDTNet(), mtdt.MTDTNet(19, 3)
+    assert weights(theirs.E, theirs.SE, theirs.heads, theirs.G) == weights(ours.E, ours.SE, ours.generator)
+
+
+@needs_shared
+def test_the_diffusion_model_has_sd15s_tensors():
+    from diffusers import AutoencoderKL, UNet2DConditionModel
+
+    for kind, part, sizes in ((AutoencoderKL, "vae", inputs.VAE), (UNet2DConditionModel, "unet", inputs.UNET)):
+        with torch.device("meta"):
+            models = kind(**sizes), kind.from_config(kind.load_config(SHARED / "fixtures/sd15" / part))
+        ours, real = ({name: p.shape for name, p in model.named_parameters()} for model in models)
+        assert ours == real and ours
+
+
+def test_the_ratio_is_the_peers_median_over_ours():
+    facts = {"device": "cpu", "threads": 2, "torch": ""}
+    row = benchmark.compare({"seconds": [9, 6, 1], "peak_gib": 5}, {"seconds": [2, 2, 7], "peak_gib": 3} | facts)
+    assert (row["ratio"], row["peer_peak_gib"], row["our_peak_gib"]) == (3, 5, 3)
+    assert "| 05 | equal | 6 (1–9) | 2 (2–7) | 3.00 | 5, missed | 5.0 | 3.0 |" in benchmark.table(
+        [row | {"stage": "05", "setting": "equal", "target": 5}]
+    )
+
+
+def test_a_stage_runs_from_the_shell(tmp_path):
+    flags = ["--stages", "02", "--sizes", "tiny", "--repeats", 2, "--out", "my runs"]
+    assert "| 02 | shipped |" in python(benchmark.__file__, *flags, cwd=tmp_path).stdout
+    assert [path.name for path in (tmp_path / "my runs").iterdir()] == ["benchmark.json"]
+    for row, setting in zip(record(tmp_path / "my runs", "benchmark.json"), ("shipped", "equal"), strict=True):
+        assert (row["setting"], row["peer"], len(row["our_laps"])) == (setting, "controlnet_aux", 2)
+        assert row["ratio"] == pytest.approx(row["peer_seconds"] / row["our_seconds"])
