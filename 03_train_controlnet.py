@@ -208,9 +208,14 @@ def preview(net: UDAControlNet, batch: list[View], args: argparse.Namespace) -> 
     return rows
 
 
-def train(args: argparse.Namespace, run: common.Run, net: UDAControlNet, frames: Sequence[Frame],
-          config: dict[str, Any], dtype: torch.dtype, scaler: torch.GradScaler, optimiser: Any) -> None:  # fmt: skip
-    device, per_step = net.unet.device, args.batch * args.accumulate
+def train(run: common.Run, net: UDAControlNet, frames: Sequence[Frame], config: dict[str, Any], dtype: torch.dtype,
+          scaler: torch.GradScaler) -> None:  # fmt: skip
+    args, device = run.args, net.unet.device
+    per_step, groups = args.batch * args.accumulate, [{"params": m.parameters()} for m in (net.control, net.decoder)]
+    optimiser = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
+    run.resume({"model": net.tuned, "optimiser": optimiser, "scaler": scaler})
+    if run.start == args.steps:
+        return
     captioner, resized = Captioner(args.captioner, device, dtype), Resized(frames, run)
     resized.fill(net, captioner)
     shown = [resized.views(i, 0)[0] for i in common.spread(range(len(frames)))]
@@ -276,13 +281,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.checkpointing:
         net.unet.enable_gradient_checkpointing()
         net.controlnet.enable_gradient_checkpointing()
-    groups = [{"params": net.control.parameters()}, {"params": net.decoder.parameters()}]
-    optimiser = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True)
-    run.resume({"model": net.tuned, "optimiser": optimiser, "scaler": scaler})
     config = {"sd": args.sd, "captioner": args.captioner, "classes": classes, "size": args.size, "subdomains": words,
               "base": net.base}  # fmt: skip
-    if run.start < args.steps:
-        train(args, run, net, frames, config, dtype, scaler, optimiser)
+    train(run, net, frames, config, dtype, scaler)
     common.save_model(args.out / "final", "UDAControlNet", config, net.tuned.state_dict())
     common.say(f"{net.captions_cut} captions were shortened to fit CLIP")
     run.write(finished=True, subdomains=words)

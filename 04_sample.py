@@ -75,6 +75,11 @@ def drawing_size(frame: Size, trained: Size, grid: int) -> Size:
     return max(round(frame[0] * scale / grid), 1) * grid, max(round(frame[1] * scale / grid), 1) * grid
 
 
+def fuse_labels(y_s: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """Label fusion: E_seg has no channel for void, so there the condition takes M's prediction."""
+    return np.where(y_s == IGNORE, prior, y_s)
+
+
 def usable(drawing: np.ndarray) -> bool:
     """Not blank, and finite. Beside a real label, such an image would poison the training."""
     return bool(np.isfinite(drawing).all() and drawing[::2, ::2].clip(0, 255).std((0, 1), np.float64).max() >= 1)
@@ -152,9 +157,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         x = data.image(origins[name])
         prior, h = conditions.read(origins[name], x)
         label = data.label(origins[name], x) if args.source else prior
-        y = np.where(label == IGNORE, prior, label)  # label fusion: E_seg has no channel for void
         size = args.size or drawing_size((x.shape[1], x.shape[0]), config["size"], net.grid)
-        return Frame(name, x, label, common.resize_label(y, size), common.resize_smooth(h, size))
+        return Frame(
+            name, x, label, common.resize_label(fuse_labels(label, prior), size), common.resize_smooth(h, size)
+        )
 
     def draw(frame: Frame) -> tuple[Frame, str, np.ndarray]:
         """One at a time: a frame of the paper's size fills a GPU, and its result then depends on no other frame."""

@@ -27,7 +27,7 @@ from common import AMOUNT, COUNT, IGNORE, SHARE, Backbone, Crops, Dataset, Segme
 # ImageNet knows things, not stuff: MIC's ten classes, then their names in CamVid and among the 7.
 THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
           "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
-MIT = "nvidia/mit-b5"
+MIT, CROP = "nvidia/mit-b5", 512
 DINOV2 = {"lr": 2e-5, "fd_weight": 0}  # its defaults: a gentler rate (ours), and no feature distance (VFM-UDA)
 TRUSTED, MARGIN = 0, 1  # regions of a target crop; its padding is IGNORE
 Terms = dict[str, Tensor]
@@ -41,7 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", nargs="+", default=[], help="unlabelled datasets, pooled; without one there is no self-training")
     add("--pseudo-source", nargs="+", default=[], help="runs of 04 on the source, or of adas_mtdt.py, for Eq. 5")
     add("--pseudo-target", nargs="+", default=[], help="folders drawn from the target prior; they join the target")
-    common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop="512 (DAFormer)")
+    common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop=f"{CROP} (DAFormer)")
     add(
         "--setting",
         choices=["acdc", "gta"],
@@ -328,7 +328,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     source, target = Dataset(args.source).keep_labelled(), [Dataset(spec) for spec in args.target]
     s2t = [Dataset(spec).keep_labelled() for spec in common.generated_folders(args.pseudo_source)]
     generated = [Dataset(spec) for spec in common.generated_folders(args.pseudo_target)]
-    M = common.build_segmentor(args, source, MIT, "daformer", crop=512)
+    M = common.build_segmentor(args, source, MIT, "daformer", CROP)
     imagenet, thing_ids = imagenet_things(args, M)
     for data in (source, *s2t):
         data.expect(M.config.classes)

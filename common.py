@@ -514,6 +514,7 @@ MIT_B5 = {"type": "mit", "hidden_sizes": [64, 128, 320, 512], "depths": [3, 6, 4
           "num_attention_heads": [1, 2, 5, 8], "sr_ratios": [8, 4, 2, 1]}  # fmt: skip
 VIT_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "use_swiglu_ffn", "patch_size",
              "image_size", "num_register_tokens")  # fmt: skip
+HEAD_WIDTH, HRDA_CROP, DETAIL_WEIGHT = 256, 1024, 0.1  # the official code's
 PLAIN_ATTENTION = 4096  # tokens; past that, whole attention matrices take too much memory
 
 
@@ -864,12 +865,12 @@ def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> Non
     add("--backbone", help=f"MiT, ResNet or DINOv2, by hub id or folder, or random:resnet18; unset: {backbone}")
     add("--layer-decay", type=SHARE, default=0.9, help="of DINOv2's rate, block by block from the top (VFM-UDA++)")
     add("--head", choices=["daformer", "deeplab"], help="unset: the paper's on a ResNet, else daformer")
-    add("--head-width", type=number(int, 4), help="unset: 256 (the official code's)")
+    add("--head-width", type=number(int, 4), help=f"unset: {HEAD_WIDTH} (official code)")
     add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
     add("--hrda", action=switch, help="unset: on for MiT alone")
     add("--freeze-bn", action=switch, help="a ResNet keeps ImageNet's BatchNorm statistics (ours); unset: off")
     add("--classes", type=int, choices=CLASS_SETS, help="Cityscapes' 19 or MTAF's 7; unset: the source's own")
-    add("--crop", type=COUNT, help=f"unset: 1024 with HRDA, else {crop}")
+    add("--crop", type=COUNT, help=f"unset: {HRDA_CROP} with HRDA, else {crop}")
     add("--scale", type=number(float, 0.01), help="of each dataset's training size; unset: 1")
 
 
@@ -899,7 +900,7 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
         config.lacks = [name for name in config.lacks if name in source.lacks]
     else:
         name, classes = model_name(args.backbone or pretrained), source_classes(source, args.classes)
-        backbone, width = Backbone.pretrained(name), args.head_width or 256
+        backbone, width = Backbone.pretrained(name), args.head_width or HEAD_WIDTH
         resnet = isinstance(backbone, ResNet)
         head = args.head or (head if resnet else "daformer")
         hrda = isinstance(backbone, MiT) and head == "daformer" if args.hrda is None else args.hrda
@@ -911,7 +912,7 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
         model = Segmentor(config, backbone)
     args.scale = config.scale = args.scale or config.scale
     vit = isinstance(model.backbone, DINOv2)  # it pads for itself, and knows only the positions of a crop
-    args.crop = args.crop or config.crop or (1024 if config.hrda else crop)
+    args.crop = args.crop or config.crop or (HRDA_CROP if config.hrda else crop)
     if args.crop % (cell := 64 if config.hrda else 2 if vit else 32):
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
     config.crop, config.window = args.crop, max(args.crop, 64) if config.hrda or vit else 0
@@ -956,7 +957,8 @@ def segmentation_loss(prediction: Prediction, label: Tensor, weight: Tensor | No
     loss, box = cross_entropy(prediction.logits, label, weight), prediction.box
     if prediction.detail is None:
         return loss
-    return 0.9 * loss + 0.1 * cross_entropy(prediction.detail, label[box], None if weight is None else weight[box])
+    detail = cross_entropy(prediction.detail, label[box], None if weight is None else weight[box])
+    return (1 - DETAIL_WEIGHT) * loss + DETAIL_WEIGHT * detail
 
 
 # ------------------------------------------------------------------------------------------ TAD, RCF and UDAControlNet
