@@ -93,7 +93,8 @@ def convert(checkpoint: dict[str, Any]) -> Segmentor:
     if len(classes) != count:
         raise ValueError(f"it predicts {count} classes and does not name them")
     embed, hrda = len(weights["head.embed_layers.0.weight"]), "scale_attention.conv_seg.weight" in weights
-    model = Segmentor(common.SegmentorConfig(classes, backbone, "nvidia/mit-b5", embed, width, hrda, 1, 1024 * hrda))
+    window = common.HRDA_CROP if hrda else 0
+    model = Segmentor(common.SegmentorConfig(classes, backbone, common.MIT, embed, width, hrda, scale=1, window=window))
     model.load_state_dict(weights)
     return model
 
@@ -104,17 +105,19 @@ def convert(checkpoint: dict[str, Any]) -> Segmentor:
 def window_logits(model: Segmentor, crops: dict[tuple[int, int], Tensor], batch: int) -> Iterator[Tensor]:
     """Of each sliding window, `batch` at a time. Under HRDA, a detail crop that two windows share is computed once."""
     known: dict[tuple[int, int], Tensor] = {}  # by the detail crop's corner in the whole image
-    corners = [*crops]
-    for chunk in (corners[i : i + batch] for i in range(0, len(corners), batch)):
-        details = []
-        for top, left in chunk if model.config.hrda else ():
-            inner = common.windows(crops[top, left], model.config.window // 2)
-            inner = {(top + down, left + right): crop for (down, right), crop in inner.items()}
-            if new := {corner: crop for corner, crop in inner.items() if corner not in known}:
-                known.update(zip(new, model.details([*new.values()]), strict=True))
-            details.append([known[corner] for corner in inner])
+
+    def details(top: int, left: int) -> list[Tensor]:
+        inner = common.windows(crops[top, left], model.config.window // 2)
+        inner = {(top + down, left + right): crop for (down, right), crop in inner.items()}
+        if new := {corner: crop for corner, crop in inner.items() if corner not in known}:
+            known.update(zip(new, model.details([*new.values()]), strict=True))
+        return [known[corner] for corner in inner]
+
+    for start in range(0, len(crops), batch):
+        chunk = [*crops][start : start + batch]
+        of_each = [details(*corner) for corner in chunk if model.config.hrda]
         x = torch.cat([crops[corner] for corner in chunk])
-        yield from model(x, details=[torch.cat(parts) for parts in zip(*details, strict=True)]).logits.split(1)
+        yield from model(x, details=[torch.cat(parts) for parts in zip(*of_each, strict=True)]).logits.split(1)
 
 
 @torch.inference_mode()

@@ -66,8 +66,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="recompute activations to save memory (ControlNet)",
     )
     add("--preview-every", type=COUNT, default=500, help="steps between previews")
-    add("--preview-steps", type=COUNT, default=20, help="DDIM steps of a preview")
-    add("--preview-guidance", type=AMOUNT, default=9, help="guidance of a preview")
+    add("--preview-steps", type=COUNT, default=common.DDIM_STEPS, help="DDIM steps of a preview")
+    add("--preview-guidance", type=AMOUNT, default=common.GUIDANCE, help="guidance of a preview")
     args = p.parse_args(argv)
     if not len(args.target) == len(args.prior) == len(args.edges):
         p.error("each --target needs its own --prior and --edges")
@@ -121,7 +121,7 @@ def subdomains(data: Dataset, flag: Sequence[str] | None) -> dict[str, str]:
     words, found = {item.partition("=")[0]: item.rpartition("=")[2] for item in flag}, {}
     for name in data.names:
         matches = [
-            words[folder] for folder in (*name.split("/")[:-1], data.subdomain(name), data.name) if folder in words
+            words[folder] for folder in (data.name, *name.split("/")[:-1], data.subdomain(name)) if folder in words
         ]
         if not matches:
             raise InputError(
@@ -184,7 +184,8 @@ def diffusion_loss(net: UDAControlNet, batch: Sequence[View], prompts: Sequence[
         return torch.stack([torch.randn(like.shape[1:], generator=rng, device=device) for rng in rngs])
 
     mean, log_variance = torch.stack([v.posterior.to(device, non_blocking=True) for v in batch]).float().chunk(2, 1)
-    z_0 = (mean + (log_variance / 2).exp() * normal(mean)) * net.vae.config.scaling_factor  # (B, 4, H/8, W/8)
+    std = (log_variance.clamp(-30, 20) / 2).exp()  # diffusers' bounds
+    z_0 = (mean + std * normal(mean)) * net.vae.config.scaling_factor  # (B, 4, H/8, W/8)
     c_p, c_f = net.embed(prompts), net.rcf(stack(batch, "y", device), stack(batch, "h", device))
     T = net.scheduler.config.num_train_timesteps
     tau = torch.stack([torch.randint(T, (), generator=rng, device=device) for rng in rngs])
@@ -275,7 +276,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = common.Run(args, targets, target=" + ".join(data.fingerprint() for data in targets), **inputs)
 
     net = common.place(UDAControlNet(args.sd, classes), device)
-    net.prepare(args.size, args.preview_steps, dtype)
+    net.check(args.size, args.preview_steps)
+    net.pick_attention(args.size, dtype)
     for frozen in (net.vae, net.clip):
         torch.nn.Module.to(frozen, dtype)  # what is trained stays fp32
     if args.checkpointing:

@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import common
-from common import COUNT, IGNORE, Conditions, Dataset, Size, UDAControlNet
+from common import COUNT, IGNORE, Captioner, Conditions, Dataset, Size, UDAControlNet
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -44,11 +44,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="WxH to draw at; unset: as many pixels as 03 trained on, in each frame's own aspect ratio (ours)",
     )
     add("--solver", choices=["ddim", "dpm"], default="ddim", help="(paper); dpm is DPM-Solver++, for fewer steps")
-    add("--ddim-steps", type=COUNT, default=20, help="of either solver (ours: ControlNet's demo)")
+    add("--ddim-steps", type=COUNT, default=common.DDIM_STEPS, help="of either solver (ours: ControlNet's demo)")
     add(
         "--guidance",
         type=common.AMOUNT,
-        default=9,
+        default=common.GUIDANCE,
         help="against the empty prompt; 1 is none (ours: ControlNet's demo)",
     )
     add(
@@ -59,6 +59,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--sd", help="where the diffusion model is now, if it has moved since 03")
     add("--captioner", help="BLIP, by hub id or folder; unset: 03's")
     return p.parse_args(argv)
+
+
+# ----------------------------------------------------------------------------------------------------------- The method
 
 
 class Frame(NamedTuple):
@@ -80,9 +83,21 @@ def fuse_labels(y_s: np.ndarray, prior: np.ndarray) -> np.ndarray:
     return np.where(y_s == IGNORE, prior, y_s)
 
 
+def draw(net: UDAControlNet, captioner: Captioner, frame: Frame, subdomains: Sequence[str],
+         args: argparse.Namespace) -> tuple[Frame, str, np.ndarray]:  # fmt: skip
+    """Eq. 3 and 4. One at a time: a frame of the paper's size fills a GPU, and its result then depends on no other."""
+    seed = common.seed_of(args.seed, frame.name)
+    prompt = net.prompt(subdomains[seed % len(subdomains)], captioner([frame.x])[0], frame.label)
+    y, h = (common.to_device(condition[None], net.unet.device) for condition in (frame.y, frame.h))
+    return frame, prompt, net.sample([prompt], y, h, [seed], args.ddim_steps, args.guidance)[0].cpu().numpy()
+
+
 def usable(drawing: np.ndarray) -> bool:
     """Not blank, and finite. Beside a real label, such an image would poison the training."""
     return bool(np.isfinite(drawing).all() and drawing[::2, ::2].clip(0, 255).std((0, 1), np.float64).max() >= 1)
+
+
+# ---------------------------------------------------------------------------------------------------------------- Speed
 
 
 class Upsampler(nn.ConvTranspose2d):
@@ -107,6 +122,9 @@ def dpm_solver(ddim: Any) -> Any:
     solver = DPMSolverMultistepScheduler.from_config(ddim.config, use_karras_sigmas=True)
     solver.index_for_timestep = lambda *_: 0  # of the first step; its own search fails if the second has the same τ
     return solver
+
+
+# ------------------------------------------------------------------------------------------------------------- The loop
 
 
 def load(args: argparse.Namespace, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> UDAControlNet:
@@ -146,8 +164,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )  # fmt: skip
     net = common.place(load(args, config, weights).to(dtype), device)
     del weights
-    net.prepare(args.size or config["size"], args.ddim_steps, dtype)
-    captioner = common.Captioner(args.captioner or config["captioner"], device, dtype)
+    net.check(args.size or config["size"], args.ddim_steps)
+    net.pick_attention(args.size or config["size"], dtype)
+    captioner = Captioner(args.captioner or config["captioner"], device, dtype)
     run.write(training_size=data.size, lacks=data.lacks)
 
     def path(folder: str, name: str, suffix: str = ".png") -> Path:
@@ -161,13 +180,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         return Frame(
             name, x, label, common.resize_label(fuse_labels(label, prior), size), common.resize_smooth(h, size)
         )
-
-    def draw(frame: Frame) -> tuple[Frame, str, np.ndarray]:
-        """One at a time: a frame of the paper's size fills a GPU, and its result then depends on no other frame."""
-        seed = common.seed_of(args.seed, frame.name)
-        prompt = net.prompt(words[seed % len(words)], captioner([frame.x])[0], frame.label)
-        y, h = common.to_device(frame.y[None], device), common.to_device(frame.h[None], device)
-        return frame, prompt, net.sample([prompt], y, h, [seed], args.ddim_steps, args.guidance)[0].cpu().numpy()
 
     def save(item: tuple[Frame, str, np.ndarray]) -> bool:
         frame, prompt, drawing = item
@@ -183,7 +195,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return True
 
     todo = [name for name in common.mine([*origins]) if not path("images", name).exists()]
-    saved = common.prefetch(save, map(draw, common.prefetch(read, todo, args.workers)), args.workers)
+    drawn = (draw(net, captioner, frame, words, args) for frame in common.prefetch(read, todo, args.workers))
+    saved = common.prefetch(save, drawn, args.workers)
     counts = [len(todo) - sum(common.progress(saved, args.out.name, len(todo))), net.captions_cut]
     rejected, cut = common.total(torch.tensor(counts, device=device)).tolist()
     common.say(f"{rejected} blank or non-finite images were rejected; {cut} captions were shortened to fit CLIP")

@@ -27,8 +27,13 @@ from common import AMOUNT, COUNT, IGNORE, SHARE, Backbone, Crops, Dataset, Segme
 # ImageNet knows things, not stuff: MIC's ten classes, then their names in CamVid and among the 7.
 THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
           "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
-MIT, CROP = "nvidia/mit-b5", 512
-DINOV2 = {"lr": 2e-5, "fd_weight": 0}  # its defaults: a gentler rate (ours), and no feature distance (VFM-UDA)
+CROP = 512  # without HRDA
+# MIC's remaining constants.
+RCS_IN_FRAME, RCS_IN_CROP = 3000 / (2048 * 1024), 6000 / 1024**2  # shares that the drawn class must pass
+MOST_OF_ONE_CLASS, TRIES = 0.75, 11  # in a source crop, which is drawn again up to so often
+FD_CELL_SHARE = 0.75  # of a feature cell, that one thing class must fill
+JITTER_CHANCE, BLUR_CHANCE, LEAST_SIGMA = 0.8, 0.5, 0.15
+DINOV2 = {"lr": common.DINOV2_LR, "fd_weight": 0}  # its own defaults. The feature distance hurts it (VFM-UDA)
 TRUSTED, MARGIN = 0, 1  # regions of a target crop; its padding is IGNORE
 Terms = dict[str, Tensor]
 Batch = dict[str, tuple[np.ndarray, np.ndarray]]  # domain → images (B, H, W, 3), labels or regions (B, H, W)
@@ -41,7 +46,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", nargs="+", default=[], help="unlabelled datasets, pooled; without one there is no self-training")
     add("--pseudo-source", nargs="+", default=[], help="runs of 04 on the source, or of adas_mtdt.py, for Eq. 5")
     add("--pseudo-target", nargs="+", default=[], help="folders drawn from the target prior; they join the target")
-    common.segmentor_flags(p, backbone=f"{MIT} (MIC)", crop=f"{CROP} (DAFormer)")
+    common.segmentor_flags(p, backbone=f"{common.MIT} (MIC)", crop=f"{CROP} (DAFormer)")
     add(
         "--setting",
         choices=["acdc", "gta"],
@@ -50,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     common.training_flags(p, steps=40000, why="MIC; for refinement, ours", save_every=1000)
     add("--batch", type=COUNT, default=2, help="images from each domain, over all processes (MIC)")
-    add("--lr", type=AMOUNT, default=6e-5, help="of the backbone (paper)")
+    add("--lr", type=AMOUNT, default=6e-5, help="of the backbone (paper; for DINOv2 see below)")
     add("--head-lr-factor", type=AMOUNT, default=10, help="(MIC)")
     add("--weight-decay", type=AMOUNT, default=0.01, help="(MIC)")
     add("--warmup", type=SHARE, default=1500 / 40000, help="share of the steps (MIC)")
@@ -96,32 +101,32 @@ class TargetCrops(Crops):
 
 
 class RareClassCrops(Crops):
-    """DAFormer's rare class sampling. Its pixel counts are for 2048×1024 frames and 1024² crops, and scale."""
+    """DAFormer's rare class sampling."""
 
     def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace) -> None:
         super().__init__(datasets, args, labels=True)
         pixels = self.pixels[:, :IGNORE]
-        self.holds = pixels > 3000 * self.pixels.sum(1, keepdims=True) / (2048 * 1024)  # (frames, classes)
+        self.holds = pixels > RCS_IN_FRAME * self.pixels.sum(1, keepdims=True)  # (frames, classes)
         self.classes, self.p = np.flatnonzero(self.holds.any(0)), None  # a class with no qualifying image is skipped
         if args.rcs_temperature and len(self.classes):
             f = pixels.sum(0)[self.classes] / pixels.sum()
             self.p = torch.from_numpy((1 - f) / args.rcs_temperature).softmax(0).numpy()
 
     def varied_box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[tuple[slice, slice], np.ndarray]:
-        """A box, redrawn until no class fills three quarters of it, and its pixels per class."""
-        for _ in range(11):
+        """A box, redrawn until no class fills most of it, and its pixels per class."""
+        for _ in range(TRIES):
             box = self.box(label, rng)
             pixels = np.bincount(label[box].ravel(), minlength=256)[:IGNORE]
-            if pixels.max() < 0.75 * pixels.sum():
+            if pixels.max() < MOST_OF_ONE_CLASS * pixels.sum():
                 break
         return box, pixels
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         c = None if self.p is None else rng.choice(self.classes, p=self.p)
         image, label = self.read(rng.choice(len(self.frames) if c is None else np.flatnonzero(self.holds[:, c])))
-        for _ in range(11):
+        for _ in range(TRIES):
             box, pixels = self.varied_box(label, rng)
-            if c is None or pixels[c] > 6000 * (self.crop / 1024) ** 2:
+            if c is None or pixels[c] > RCS_IN_CROP * self.crop**2:
                 break
         return image[box], label[box]
 
@@ -172,9 +177,9 @@ def blur(x: Tensor, sigma: Tensor) -> Tensor:
 def augment(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """x: RGB in 0..255. Both coins are tossed once for the batch; strengths are drawn per image."""
     u = uniform(rng, x, 5, 1, 1, 1).transpose(0, 1)
-    if rng.random() < 0.8:
+    if rng.random() < JITTER_CHANCE:
         x = jitter(x.contiguous() / 255, (2 * u[:4] - 1) * strength, rng.permutation(4).tolist()) * 255
-    return blur(x, 0.15 + u[4]) if rng.random() < 0.5 else x
+    return blur(x, LEAST_SIGMA + u[4]) if rng.random() < BLUR_CHANCE else x
 
 
 def class_mix_mask(y: Tensor, rng: np.random.Generator) -> Tensor:
@@ -193,11 +198,11 @@ def mask_blocks(x: Tensor, blocks: int, ratio: float, rng: np.random.Generator) 
 
 
 def feature_distance(student: Tensor, imagenet: Tensor, y: Tensor, things: Tensor) -> Tensor:
-    """Mean L2 distance over the cells that one thing class fills to three quarters; 0 if there are none."""
+    """Mean L2 distance over the cells that one thing class mostly fills; 0 if there are none."""
     n, _, h, w = student.shape
     cells = y.view(n, h, y.shape[1] // h, w, -1).transpose(2, 3).flatten(3)  # (B, h, w, pixels of a cell)
     pixels = cells.new_zeros(n, h, w, 256).scatter_add_(3, cells, cells.new_ones(()).expand_as(cells))
-    mask = (pixels.index_select(3, things) >= 0.75 * cells.shape[3]).any(3)
+    mask = (pixels.index_select(3, things) >= FD_CELL_SHARE * cells.shape[3]).any(3)
     count = total(mask.sum()).clamp(min=1) / common.WORLD
     return ((student.float() - imagenet.float()).norm(dim=1) * mask).sum() / count
 
@@ -231,6 +236,11 @@ def losses(
         x, y = (common.to_device(array, things.device) for array in batch[domain])
         return x.movedim(3, 1).float(), y.long()
 
+    # Fresh pseudo labels, for real and generated target images alike. They come first, while no gradient takes memory.
+    if teacher:
+        x_t, region = tensors("target")
+        y_t, w_t, q = pseudo_label(teacher(M.normalise(x_t)).logits, region, args.tau)
+
     # Source, with the feature distance in the same graph.
     x_s, y_s = tensors("source")
     prediction = M(x := M.normalise(x_s), M.corner(rng))
@@ -249,9 +259,6 @@ def losses(
     if teacher is None:
         return
     del prediction
-    # Fresh pseudo labels, for real and generated target images alike.
-    x_t, region = tensors("target")
-    y_t, w_t, q = pseudo_label(teacher(M.normalise(x_t)).logits, region, args.tau)
 
     # ClassMix: half of the source's classes pasted on the target.
     pasted = class_mix_mask(y_s, rng)
@@ -328,7 +335,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     source, target = Dataset(args.source).keep_labelled(), [Dataset(spec) for spec in args.target]
     s2t = [Dataset(spec).keep_labelled() for spec in common.generated_folders(args.pseudo_source)]
     generated = [Dataset(spec) for spec in common.generated_folders(args.pseudo_target)]
-    M = common.build_segmentor(args, source, MIT, "daformer", CROP)
+    M = common.build_segmentor(args, source, common.MIT, "daformer", CROP)
     imagenet, thing_ids = imagenet_things(args, M)
     for data in (source, *s2t):
         data.expect(M.config.classes)

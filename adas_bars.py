@@ -22,7 +22,8 @@ import common
 from common import AMOUNT, COUNT, IGNORE, Dataset, InputError, Segmentor, kept_share
 
 RESNET, CROP = "timm/resnet101.tv_in1k", 768
-DINOV2 = {"optimiser": "adamw", "lr": 2e-5, "head_lr_factor": 10, "weight_decay": 0.01}  # its defaults, as in 05 (ours)
+# DINOv2's own defaults: those of 05 (ours).
+DINOV2 = {"optimiser": "adamw", "lr": common.DINOV2_LR, "head_lr_factor": 10, "weight_decay": 0.01}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -123,7 +124,7 @@ class BARS(nn.Module):
         return Y_S_bars, Y_T_bars
 
 
-def step(T: Segmentor, bars: BARS, batch: Sequence[Tensor], switched: bool, dtype: torch.dtype,
+def step(T: Segmentor, bars: BARS, batch: dict[str, list[Tensor]], switched: bool, dtype: torch.dtype,
          rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:  # fmt: skip
     """The loss, what to log, and what to show. In the warm-up the batch holds no real images."""
 
@@ -131,13 +132,13 @@ def step(T: Segmentor, bars: BARS, batch: Sequence[Tensor], switched: bool, dtyp
         with common.autocast(x.device, dtype):
             return T(T.normalise(x.movedim(3, 1)), T.corner(rng))
 
-    I_ST, Y_S, *real = batch
+    I_ST, Y_S = batch["translated"]
     on_translated, Y_S = forward(I_ST), Y_S.long()
-    if not real:
+    if "target" not in batch:
         loss = common.segmentation_loss(on_translated, Y_S)
         return loss, {"translated": loss}, [I_ST, Y_S]
     # Two passes. With one BatchNorm batch, T can give the real images whichever classes the translations leave over.
-    I_T, padding = real
+    I_T, padding = batch["target"]  # 255 where the crop was padded
     with torch.set_grad_enabled(bars.target):
         on_target = forward(I_T)
     confidence, Y_T = on_target.logits.detach().softmax(1).max(1)  # T's own pseudo labels: there is no teacher
@@ -206,15 +207,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     optimiser = make_optimiser(T, args)
     run.resume({"model": T, "centroids": bars, "optimiser": optimiser, "scaler": scaler})
 
-    def load(t: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Translations and their labels, then real images and their padding: each target by target."""
-        sides = [[c.batch(rng) for c in side] for side in ([crops] if t < warmup else [crops, real])]
-        return [np.concatenate(part) for side in sides for part in zip(*side, strict=True)]
+    def load(t: int, rng: np.random.Generator) -> dict[str, list[np.ndarray]]:
+        """Images and maps, each target by target."""
+        sides = {"translated": crops} if t < warmup else {"translated": crops, "target": real}
+        drawn = {side: [c.batch(rng) for c in sets] for side, sets in sides.items()}
+        return {side: [np.concatenate(part) for part in zip(*batches, strict=True)] for side, batches in drawn.items()}
 
     for t, batch, rng in run.steps(load):
         for group in optimiser.param_groups:
             group["lr"] = args.lr * group["factor"] * (1 - t / args.steps) ** args.power
-        tensors = [common.to_device(array, device) for array in batch]
+        tensors = {side: [common.to_device(array, device) for array in arrays] for side, arrays in batch.items()}
         loss, logged, shown = step(T, bars, tensors, t >= warmup + args.m, dtype, rng)
         scaler.scale(loss).backward()
         run.update(scaler, optimiser)

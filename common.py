@@ -216,6 +216,8 @@ class Dataset:
         if self.split != "train" or (root / "train").is_dir() and not (root / "images").is_dir():
             root = root / self.split  # so that a test split beside it never reaches training
         made = finished_run(root)  # generated data keeps the scale of the dataset that it came from
+        if "targets" in made:
+            raise InputError(f"{root} holds a folder for each of {made['targets']}; name one of those")
         self.layout, self.size, self.lacks = None, made.get("training_size"), made.get("lacks", ())
         self.folders = [root / "images" if (root / "images").is_dir() else root]
         self.labels, self.endings, self.classes = [root / "labels"], ("", ".png"), read_classes(root) or shared
@@ -346,8 +348,10 @@ def named_targets(specs: Sequence[str]) -> dict[str, Dataset]:
 
 def generated_folders(specs: Sequence[str]) -> list[str]:
     """A run of adas_mtdt.py stands for the folders of all its targets."""
-    return [folder for spec in specs for folder in
-            [str(Path(spec, name)) for name in finished_run(Path(spec)).get("targets", ())] or [spec]]  # fmt: skip
+    folders = []
+    for spec in specs:
+        folders += [str(Path(spec, name)) for name in finished_run(Path(spec)).get("targets", ())] or [spec]
+    return folders
 
 
 class Conditions:
@@ -510,11 +514,13 @@ def to_device(array: np.ndarray | Sequence[Any], device: torch.device) -> Tensor
 
 # ------------------------------------------------------------------------------------------------------- The segmentor
 
+MIT = "nvidia/mit-b5"
 MIT_B5 = {"type": "mit", "hidden_sizes": [64, 128, 320, 512], "depths": [3, 6, 40, 3], "mlp_ratios": [4, 4, 4, 4],
           "num_attention_heads": [1, 2, 5, 8], "sr_ratios": [8, 4, 2, 1]}  # fmt: skip
 VIT_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "use_swiglu_ffn", "patch_size",
              "image_size", "num_register_tokens")  # fmt: skip
 HEAD_WIDTH, HRDA_CROP, DETAIL_WEIGHT = 256, 1024, 0.1  # the official code's
+DINOV2_LR = 2e-5  # ours
 PLAIN_ATTENTION = 4096  # tokens; past that, whole attention matrices take too much memory
 
 
@@ -537,6 +543,7 @@ class Backbone(nn.Module):
 
     net: Any
     widths: Sequence[int]
+    cell = 32  # a training crop is a multiple of this
 
     def __init__(self, shape: dict[str, Any]) -> None:
         super().__init__()
@@ -604,9 +611,9 @@ class ResNet(Backbone):
 
     def dilate(self, stride: int) -> "Backbone":
         """Keeps the last stages at `stride`, with dilation in place of their downsampling."""
-        for name, reached in (("layer3", 16), ("layer4", 32)):
-            for conv in getattr(self.net, name).modules() if reached > stride else ():
-                if isinstance(conv, nn.Conv2d):
+        for layer, reached in ((self.net.layer3, 16), (self.net.layer4, 32)):
+            for conv in layer.modules():
+                if isinstance(conv, nn.Conv2d) and reached > stride:
                     conv.stride = (1, 1)
                     if conv.kernel_size == (3, 3):
                         conv.dilation = conv.padding = (reached // stride, reached // stride)
@@ -620,6 +627,8 @@ class ResNet(Backbone):
 
 class DINOv2(Backbone):
     """The tokens after each quarter of the blocks, resampled to strides 4, 8, 8 and 8."""
+
+    cell = 1  # it pads for itself
 
     def __init__(self, shape: dict[str, Any]) -> None:
         super().__init__(shape)
@@ -801,33 +810,36 @@ class Segmentor(ImageNetInput):
     def forward(self, x: Tensor, corner: tuple[int, int] | None = None, details: Sequence[Tensor] = ()) -> Prediction:
         """HRDA sees one detail crop at `corner` (top, left) in training, and sliding ones without it. A caller that
         has their `details` already can pass them."""
-        size, side, box = x.shape[2:], self.config.window // 2, tuple[slice, ...]()
-        if self.config.hrda and corner:
-            box = (slice(None), *(slice(start, start + side) for start in corner))
-            features, close_up = self.encode_both(self.context(x), x[:, :, box[1], box[2]])
-        else:
-            features = self.backbone(self.context(x))
-        context = self.head.classify(decoded := self.head.decode(features))  # stride 8 with HRDA
         if not self.config.hrda:
-            return Prediction(upsample(context, size), features[-1], decoded)
-        a, detail = self.scale_attention(features).sigmoid(), None
+            decoded = self.head.decode(features := self.backbone(x))
+            return Prediction(upsample(self.head.classify(decoded), x.shape[2:]), features[-1], decoded)
         if corner:
-            pad = (corner[1], size[1] - side - corner[1], corner[0], size[0] - side - corner[0])
-            detail = self.head(close_up)
-            placed, detail = F.pad(detail, [p // 4 for p in pad]), upsample(detail, (side, side))
-            a = a * F.pad(a.new_ones(side // 8, side // 8), [p // 8 for p in pad])
-        else:
-            crops = windows(x, side)
-            placed = blend(crops, details or self.details([*crops.values()]), stride=4)
-        quarter = placed.shape[2:]
-        fused = upsample((1 - a) * context, quarter) + upsample(a, quarter) * placed
-        return Prediction(upsample(fused, size), features[-1], decoded, detail, box)
+            return self.with_one_detail(x, *corner)
+        crops = windows(x, self.config.window // 2)
+        placed = blend(crops, details or self.details([*crops.values()]), stride=4)
+        return self.fuse(self.backbone(self.context(x)), placed, 1, x.shape[2:])
 
-    def encode_both(self, context: Tensor, detail: Tensor) -> Iterable[list[Tensor]]:
-        """In one batch, unless BatchNorm would then mix the two scales."""
-        if isinstance(self.backbone, ResNet):
-            return self.backbone(context), self.backbone(detail)
-        return map(list, zip(*(f.chunk(2) for f in self.backbone(torch.cat([context, detail]))), strict=True))
+    def with_one_detail(self, x: Tensor, top: int, left: int) -> Prediction:
+        (H, W), side = x.shape[2:], self.config.window // 2
+        rows, columns = slice(top, top + side), slice(left, left + side)
+        scales = [self.context(x), x[:, :, rows, columns]]
+        if isinstance(self.backbone, ResNet):  # in one batch, BatchNorm would mix the two scales
+            features, close_up = map(self.backbone, scales)
+        else:
+            both = self.backbone(torch.cat(scales))
+            features, close_up = zip(*(f.chunk(2) for f in both), strict=True)
+        detail, pad = self.head(close_up), (left, W - side - left, top, H - side - top)
+        placed = F.pad(detail, [p // 4 for p in pad])
+        inside = F.pad(detail.new_ones(side // 8, side // 8), [p // 8 for p in pad])
+        fused = self.fuse(features, placed, inside, (H, W))
+        return fused._replace(detail=upsample(detail, (side, side)), box=(slice(None), rows, columns))
+
+    def fuse(self, features: list[Tensor], placed: Tensor, inside: Tensor | int, size: Sequence[int]) -> Prediction:
+        """HRDA's scale attention a weighs the context's logits (stride 8) against the details' (stride 4)."""
+        context = self.head.classify(decoded := self.head.decode(features))
+        a, quarter = self.scale_attention(features).sigmoid() * inside, placed.shape[2:]
+        fused = upsample((1 - a) * context, quarter) + upsample(a, quarter) * placed
+        return Prediction(upsample(fused, size), features[-1], decoded)
 
     def parameter_groups(self, args: argparse.Namespace, undecayed: Iterable[Tensor] = ()) -> list[dict[str, Any]]:
         """Each with the `factor` of its learning rate."""
@@ -908,14 +920,15 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
         if (hrda and head != "daformer") or (args.stride not in (None, 32) and not resnet):
             raise InputError("HRDA needs --head daformer, and --stride needs a ResNet")
         lacks = [name for name in source.lacks if name in classes]
-        config = SegmentorConfig(classes, backbone.shape, name, width, width, hrda, 1, 0, head, stride, lacks)
+        config = SegmentorConfig(classes, backbone.shape, name, embed=width, width=width, hrda=hrda, scale=1, window=0,
+                                 head=head, stride=stride, lacks=lacks)  # fmt: skip
         model = Segmentor(config, backbone)
     args.scale = config.scale = args.scale or config.scale
-    vit = isinstance(model.backbone, DINOv2)  # it pads for itself, and knows only the positions of a crop
-    args.crop = args.crop or config.crop or (HRDA_CROP if config.hrda else crop)
-    if args.crop % (cell := 64 if config.hrda else 2 if vit else 32):
+    args.crop = config.crop = args.crop or config.crop or (HRDA_CROP if config.hrda else crop)
+    if args.crop % (cell := 64 if config.hrda else model.backbone.cell):
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
-    config.crop, config.window = args.crop, max(args.crop, 64) if config.hrda or vit else 0
+    sliding = config.hrda or isinstance(model.backbone, DINOv2)  # which has learnt the positions of one crop
+    config.window = max(args.crop, 64) if sliding else 0
     config.frozen_bn = config.frozen_bn if args.freeze_bn is None else args.freeze_bn
     return model
 
@@ -979,6 +992,9 @@ class TAD(nn.Module):
         return torch.cat([F.batch_norm(row, None, None, a, b, training=True) for row, a, b in rows])
 
 
+DDIM_STEPS, GUIDANCE = 20, 9  # ours: those of ControlNet's demo
+
+
 class RCF(nn.Module):
     """Residual condition fusion: label and sketch → the control branch's input, at the latent's size."""
 
@@ -1038,11 +1054,14 @@ class UDAControlNet(nn.Module):
         self.requires_grad_(False)
         self.tuned.requires_grad_(True)
 
-    def prepare(self, size: Size, ddim_steps: int, dtype: torch.dtype) -> None:
-        """Refuses what this diffusion model cannot draw, and picks its attention kernel as `attention` does."""
-        if self.unet.device.type == "cpu" and dtype == torch.bfloat16:
-            for model in (self.unet, self.controlnet) if math.prod(size) <= PLAIN_ATTENTION * self.factor**2 else ():
-                model.set_default_attn_processor()
+    def pick_attention(self, size: Size, dtype: torch.dtype) -> None:
+        """As `attention` does."""
+        small = math.prod(size) <= PLAIN_ATTENTION * self.factor**2
+        if small and self.unet.device.type == "cpu" and dtype == torch.bfloat16:
+            self.unet.set_default_attn_processor()
+            self.controlnet.set_default_attn_processor()
+
+    def check(self, size: Size, ddim_steps: int) -> None:
         if ddim_steps >= self.scheduler.config.num_train_timesteps:
             raise InputError(f"{ddim_steps} DDIM steps must be fewer than the diffusion model's own time steps")
         if size[0] % self.grid or size[1] % self.grid:
@@ -1362,7 +1381,7 @@ class Run:
     """A script's --out. `inputs` replace the flags that name them with fingerprints, so paths may change."""
 
     FREE = ("out", "workers", "steps", "save_every", "preview_every", "checkpointing")  # may differ on a rerun
-    ADDED = {"layer_decay": 0.9, "solver": "ddim", "repeats": 1}  # what a run that is older than these flags had
+    ADDED = {"layer_decay": 0.9, "solver": "ddim", "repeats": 1}  # for runs of 0.1.0, which lack them; never edit
 
     def __init__(self, args: argparse.Namespace, data: Sequence[Dataset], each: str = "", /, **inputs: object) -> None:
         """`each` is the subfolder, if any, that gets one PNG for each frame of --data."""
@@ -1445,7 +1464,8 @@ class Run:
             scaler.step(optimiser)
             optimiser.zero_grad()
         scaler.update()
-        self.lr = optimisers[0].param_groups[0]["lr"]
+        first = optimisers[0].param_groups[0]
+        self.lr = first["lr"] / (first.get("factor") or 1)  # the schedule's, before any layer decay
 
     def due(self, done: int, every: int) -> bool:
         return done % every == 0 or done == self.args.steps

@@ -21,7 +21,8 @@ run 02_hed.py --data "$T" --out "$OUT/edges_t"
 run 02_hed.py --data "$S" --out "$OUT/edges_s"
 
 on_target=(--target "$T" --prior "$OUT/prior_t" --edges "$OUT/edges_t")
-run 03_train_controlnet.py "${on_target[@]}" --seed "$SEED" --out "$OUT/controlnet"
+if [ "${TARGET%%:*}" = cityscapes ]; then SIZE=1408x704; else SIZE=; fi  # the paper keeps the target's aspect ratio
+run 03_train_controlnet.py "${on_target[@]}" ${SIZE:+--size "$SIZE"} --seed "$SEED" --out "$OUT/controlnet"
 run 04_sample.py --controlnet "$OUT/controlnet/final" --source "$S" --prior "$OUT/prior_s" --edges "$OUT/edges_s" \
     --seed "$SEED" --out "$OUT/s2t"
 run 04_sample.py --controlnet "$OUT/controlnet/final" "${on_target[@]}" --seed "$SEED" --out "$OUT/t_final"

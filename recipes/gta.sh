@@ -10,7 +10,7 @@ source "$(dirname "$0")/setup.sh"
 SOURCE=${SOURCE:-gta5} CLASSES=${CLASSES:-19}
 S=$(dataset "$SOURCE") names=() targets=()
 for name in ${TARGETS:-cityscapes idd mapillary}; do
-    if [ "$name" != "$SOURCE" ]; then names+=("$name") targets+=("$(dataset "$name")"); fi
+    if [ "${name%%:*}" != "${SOURCE%%:*}" ]; then names+=("${name%%:*}") targets+=("$(dataset "$name")"); fi
 done
 segmentor=(--target "${targets[@]}" --seed "$SEED" ${BACKBONE:+--backbone "$BACKBONE"})
 

@@ -5,7 +5,13 @@
 source "$(dirname "$0")/setup.sh"
 S=$(dataset "${SOURCE:-cityscapes}") T=$(dataset "${TARGET:-acdc}") HERE=$OUT/quality/${QUALITY:-default}
 
-protocol=(--controlnet "$OUT/controlnet/final" --frames 30 --repeats 10 --seed "$SEED")
+# The sampler is the one that drew the run's own training images.
+sampler=$("$PYTHON" -c 'import json, sys
+s = json.load(open(sys.argv[1]))["settings"]
+size = ["--size", "{}x{}".format(*s["size"])] if s["size"] else []
+print("--solver", s.get("solver", "ddim"), "--ddim-steps", s["ddim_steps"], "--guidance", s["guidance"], *size)' "$OUT/s2t/run.json")
+read -ra protocol <<< "$sampler"
+protocol+=(--controlnet "$OUT/controlnet/final" --frames 30 --repeats 10 --seed "$SEED")
 run 04_sample.py "${protocol[@]}" --source "$S" --prior "$OUT/prior_s" --edges "$OUT/edges_s" --out "$HERE/source"
 run 04_sample.py "${protocol[@]}" --target "$T" --prior "$OUT/prior_t" --edges "$OUT/edges_t" --out "$HERE/target"
 tool image_metrics --source "$S" --drawn-source "$HERE/source" --target "$T" --drawn-target "$HERE/target" \

@@ -68,9 +68,8 @@ def test_an_empty_selection_gives_zero_loss(tiny):
     model = common.Segmentor.load(tiny.bars).train()
     images, maps = torch.randint(255, (2, 64, 64, 3), dtype=torch.uint8), torch.zeros(2, 64, 64, dtype=torch.long)
     unseen = bars.BARS(1, 7, 8, source=True, target=True)
-    loss, shares, _ = bars.step(
-        model, unseen, [images[:1], maps[:1], images[1:], maps[1:]], True, torch.float32, np.random.default_rng(0)
-    )
+    batch = {"translated": [images[:1], maps[:1]], "target": [images[1:], maps[1:]]}
+    loss, shares, _ = bars.step(model, unseen, batch, True, torch.float32, np.random.default_rng(0))
     loss.backward()
     assert loss == 0 and shares["kept_source"] == 0 and not any(p.grad.any() for p in model.parameters())
 

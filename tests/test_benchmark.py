@@ -50,3 +50,19 @@ def test_a_stage_runs_from_the_shell(tmp_path):
     for row, setting in zip(record(tmp_path / "my runs", "benchmark.json"), ("shipped", "equal"), strict=True):
         assert (row["setting"], row["peer"], len(row["our_laps"])) == (setting, "controlnet_aux", 2)
         assert row["ratio"] == pytest.approx(row["peer_seconds"] / row["our_seconds"])
+
+
+def test_a_failed_side_costs_only_its_rows_and_earlier_stages_stay(tmp_path, monkeypatch):
+    def side(*arguments):
+        if "tools.bench.side" in arguments:
+            *_, stage, who, precision, file = arguments
+            if (stage, who, precision) == ("03", "peer", "fp32"):
+                raise benchmark.Failed("out of memory")
+            file.write_text('{"seconds": [1], "peak_gib": 1, "device": "cpu", "threads": 2, "torch": ""}')
+        return ""
+
+    monkeypatch.setattr(benchmark, "python", side)
+    benchmark.main(["--out", str(tmp_path), "--stages", "02"])
+    with pytest.raises(SystemExit, match="could not measure 03 shipped$"):
+        benchmark.main(["--out", str(tmp_path), "--stages", "03", "05"])
+    assert [row["stage"] for row in record(tmp_path, "benchmark.json")] == ["02", "02", "03", "05", "05"]

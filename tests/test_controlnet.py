@@ -132,6 +132,7 @@ def test_subdomains_can_be_overridden(tiny):
     assert set(controlnet.subdomains(data, ["snowy"]).values()) == {"snowy"}
     words = controlnet.subdomains(data, ["foggy=misty", "night"])
     assert (words["foggy/001"], words["night/000"]) == ("misty", "night")
+    assert set(controlnet.subdomains(data, ["night", "bad=zurich"]).values()) == {"zurich"}
     with pytest.raises(SystemExit, match="no word for"):
         controlnet.subdomains(data, ["foggy=misty"])
 

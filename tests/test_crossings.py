@@ -47,3 +47,6 @@ def test_translations_enter_eq5_by_run_or_by_folder(tiny, tmp_path):
     folders = [shutil.copytree(tiny.mtdt / name, tmp_path / name) for name in ("foggy", "night")]
     by_folder = run(mic, *tiny.flags["mic"], "--pseudo-source", *folders, out=tmp_path / "b")
     assert logged(by_run)[-1]["s2t"] > 0 and same_weights(by_run / "model", by_folder / "model")
+    assert "name one of those" in refused(
+        mic, *tiny.flags["mic"], "--pseudo-target", f"x={tiny.mtdt}", out=tmp_path / "c"
+    )

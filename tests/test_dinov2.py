@@ -46,6 +46,7 @@ def test_each_trainer_takes_its_defaults_resumes_and_is_scored(tiny, tmp_path, s
     whole = run(script, *flags, "--backbone", tiny.dinov2, out=tmp_path / "whole")
     settings, config = record(whole)["settings"], record(whole / "model", "model.json")
     assert {key: settings[key] for key in script.DINOV2} == script.DINOV2
+    assert logged(whole)[-1]["lr"] == pytest.approx(script.DINOV2["lr"] * (1 / 3) ** (1 if script is mic else 0.9))
     assert (config["hrda"], config["head"], config["window"]) == (False, "daformer", 70)
 
     class Stop(BaseException): ...

@@ -143,7 +143,7 @@ def stage_bars(_: str) -> Callable[[], Any]:
     T = Segmentor(SegmentorConfig(CITYSCAPES, {"type": "resnet101"}, "", 256, 256, False, 1, 0, "deeplab", 8))
     both, (x, y) = bars.BARS(3, 19, 256, True, True), map(torch.from_numpy, frames(3, 768, 768))
     T.moments = optimiser_state(T.parameters(), 1)
-    return lambda: bars.step(T, both, [x, y, x, y], True, BF16, RNG)[0].backward()
+    return lambda: bars.step(T, both, {"translated": [x, y], "target": [x, y]}, True, BF16, RNG)[0].backward()
 
 
 STAGES: dict[str, Callable[[str], Callable[[], Any]]] = {

@@ -55,6 +55,9 @@ def controlnet_steps(folder: Path, sizes: Sizes, device: torch.device, dtype: to
         torch.nn.Module.to(frozen, device, dtype).requires_grad_(False)
     unet = pipe.unet.requires_grad_(False)
     decoder = torch.nn.ModuleList([unet.up_blocks, unet.conv_norm_out, unet.conv_out]).requires_grad_(True)
+    if sizes.checkpointing:
+        unet.enable_gradient_checkpointing()
+        pipe.controlnet.enable_gradient_checkpointing()
     trained = [*pipe.controlnet.train().parameters(), *decoder.parameters()]
     optimiser = torch.optim.AdamW(trained, 1e-5)
     images = [Image.open(file).resize(sizes.drawing) for file in sorted((folder / "frames/images").iterdir())[:4]]

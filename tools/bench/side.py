@@ -35,7 +35,7 @@ def command(stage: str, folder: Path, sizes: Sizes) -> tuple[str, str, list[Any]
         "02": ("02_hed", "sketch", ["--hed", folder, "--data", folder / "sketched"]),
         "03": ("03_train_controlnet", update, ["--target", data, *conditions, "--sd", folder / "sd", "--size", size,
                "--captioner", folder / "blip", "--accumulate", sizes.passes, "--init-epochs", 1000,
-               "--no-checkpointing"]),  # as the peer
+               "--checkpointing" if sizes.checkpointing else "--no-checkpointing"]),
         "04": ("04_sample", "common.UDAControlNet.sample", ["--controlnet", folder / "controlnet", "--source", data,
                *conditions, "--size", size]),
         "05": ("05_refine_mic", update, ["--source", data, "--target", data, "--backbone", "random:mit-b5",
