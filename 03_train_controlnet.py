@@ -54,6 +54,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--decay", type=common.SHARE, default=0, help="the rates fall to zero over this last share of the steps (ours)")
     add("--prompt-dropout", type=common.SHARE, default=0.01, help="(paper)")
     add(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=["sketch", "rcf", "resized", "cropped", "label-prompt"],
+        help="ablations, which 04 follows: without rcf is a plain sum, and without either view is single-scale",
+    )
+    add(
         "--init-epochs",
         type=AMOUNT,
         default=2,
@@ -71,6 +78,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = p.parse_args(argv)
     if not len(args.target) == len(args.prior) == len(args.edges):
         p.error("each --target needs its own --prior and --edges")
+    if {"resized", "cropped"} <= set(args.without):
+        p.error("--without resized cropped leaves no view to train on")
     return args
 
 
@@ -221,15 +230,18 @@ def train(run: common.Run, net: UDAControlNet, frames: Sequence[Frame], config: 
     resized.fill(net, captioner)
     shown = [resized.views(i, 0)[0] for i in common.spread(range(len(frames)))]
 
+    kinds = [k for k, kind in enumerate(("resized", "cropped")) if kind not in args.without]
+    n = len(kinds)  # views of each frame
+
     def load(_: int, rng: np.random.Generator) -> list[View]:
         """This process's views of one step. Both views of a frame are in it, unless the count is odd."""
-        count = per_step // 2 + 1
+        count = per_step // n + 1
         picked, seeds = rng.choice(len(frames), count, count > len(frames)), rng.integers(2**62, size=count)
-        wanted = common.mine(np.arange(per_step) + rng.integers(1 + per_step % 2))
-        pairs = {i: resized.views(picked[i], seeds[i]) for i in set(wanted // 2)}
-        return [pairs[v // 2][v % 2] for v in wanted]
+        wanted = common.mine(np.arange(per_step) + rng.integers(1 + per_step % n))
+        pairs = {i: resized.views(picked[i], seeds[i]) for i in set(wanted // n)}
+        return [pairs[v // n][kinds[v % n]] for v in wanted]
 
-    init_step = min(max(round(args.init_epochs * 2 * len(frames) / per_step), 1), args.steps)
+    init_step = min(max(round(args.init_epochs * n * len(frames) / per_step), 1), args.steps)
     for t, batch, rng in run.steps(load):
         # All crops are described before the passes, which then never wait for the host.
         crops = iter(describe(net, captioner, [view for view in batch if view.cropped], args.batch))
@@ -275,7 +287,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     inputs = {flag: " + ".join(c.fingerprints[flag] for c in conditions) for flag in ("prior", "edges")}
     run = common.Run(args, targets, target=" + ".join(data.fingerprint() for data in targets), **inputs)
 
-    net = common.place(UDAControlNet(args.sd, classes), device)
+    net = common.place(UDAControlNet(args.sd, classes, args.without), device)
     net.check(args.size, args.preview_steps)
     net.pick_attention(args.size, dtype)
     for frozen in (net.vae, net.clip):
@@ -284,7 +296,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         net.unet.enable_gradient_checkpointing()
         net.controlnet.enable_gradient_checkpointing()
     config = {"sd": args.sd, "captioner": args.captioner, "classes": classes, "size": args.size, "subdomains": words,
-              "base": net.base}  # fmt: skip
+              "base": net.base, "without": args.without}  # fmt: skip
     train(run, net, frames, config, dtype, scaler)
     common.save_model(args.out / "final", "UDAControlNet", config, net.tuned.state_dict())
     common.say(f"{net.captions_cut} captions were shortened to fit CLIP")

@@ -128,7 +128,7 @@ def dpm_solver(ddim: Any) -> Any:
 
 
 def load(args: argparse.Namespace, config: dict[str, Any], weights: dict[str, torch.Tensor]) -> UDAControlNet:
-    net = UDAControlNet(args.sd or config["sd"], config["classes"])
+    net = UDAControlNet(args.sd or config["sd"], config["classes"], config.get("without", ()))
     if net.base != config["base"]:
         raise common.InputError(f"{args.controlnet} was not trained on {args.sd or config['sd']}")
     with common.reading(args.controlnet):

@@ -578,7 +578,7 @@ class Backbone(nn.Module):
         return self
 
     def depths(self) -> dict[Tensor, int]:
-        """For --layer-decay: how many blocks lie above a parameter."""
+        """For --layer-decay and --tuned-blocks: how many blocks lie above a parameter."""
         return {}
 
 
@@ -876,8 +876,10 @@ def segmentor_flags(p: argparse.ArgumentParser, backbone: str, crop: str) -> Non
     add("--init", type=Path, help="segmentor to continue: a run folder or its model/")
     add("--backbone", help=f"MiT, ResNet or DINOv2, by hub id or folder, or random:resnet18; unset: {backbone}")
     add("--layer-decay", type=SHARE, default=0.9, help="of DINOv2's rate, block by block from the top (VFM-UDA++)")
+    add("--tuned-blocks", type=COUNT, help="train only DINOv2's top blocks, which is faster (ours); unset: all of it")
     add("--head", choices=["daformer", "deeplab"], help="unset: the paper's on a ResNet, else daformer")
     add("--head-width", type=number(int, 4), help=f"unset: {HEAD_WIDTH} (official code)")
+    add("--class-bias", action="store_true", help="a new daformer head starts at the source's class shares (ours)")
     add("--stride", type=int, choices=[8, 16, 32], help="of a ResNet's last stage; unset: 8 for deeplab, else 32")
     add("--hrda", action=switch, help="unset: on for MiT alone")
     add("--freeze-bn", action=switch, help="a ResNet keeps ImageNet's BatchNorm statistics (ours); unset: off")
@@ -923,12 +925,24 @@ def build_segmentor(args: argparse.Namespace, source: Dataset, pretrained: str, 
         config = SegmentorConfig(classes, backbone.shape, name, embed=width, width=width, hrda=hrda, scale=1, window=0,
                                  head=head, stride=stride, lacks=lacks)  # fmt: skip
         model = Segmentor(config, backbone)
+    if args.class_bias:
+        # From zero, a rare class's weights turn negative in place of its bias, which a short run never mends.
+        if args.init or (bias := model.head.conv_seg.bias) is None:
+            raise InputError("--class-bias is for a new daformer head, so not for --init or deeplab")
+        source.expect(config.classes)
+        pixels = source.survey(args.workers, labels=True).sum(0)[: len(bias)]
+        bias.data[:] = torch.from_numpy(pixels / pixels.mean()).clamp(min=1e-3).log()
     args.scale = config.scale = args.scale or config.scale
     args.crop = config.crop = args.crop or config.crop or (HRDA_CROP if config.hrda else crop)
     if args.crop % (cell := 64 if config.hrda else model.backbone.cell):
         raise InputError(f"--crop {args.crop} must be a multiple of {cell}, the backbone's coarsest cell")
     sliding = config.hrda or isinstance(model.backbone, DINOv2)  # which has learnt the positions of one crop
     config.window = max(args.crop, 64) if sliding else 0
+    if args.tuned_blocks:
+        if not (depths := model.backbone.depths()):
+            raise InputError("--tuned-blocks needs a DINOv2")
+        for p, above in depths.items():
+            p.requires_grad_(above < args.tuned_blocks)
     config.frozen_bn = config.frozen_bn if args.freeze_bn is None else args.freeze_bn
     return model
 
@@ -998,11 +1012,12 @@ DDIM_STEPS, GUIDANCE = 20, 9  # ours: those of ControlNet's demo
 class RCF(nn.Module):
     """Residual condition fusion: label and sketch → the control branch's input, at the latent's size."""
 
-    def __init__(self, classes: int, channels: int, factor: int) -> None:
+    def __init__(self, classes: int, channels: int, factor: int, without: Sequence[str] = ()) -> None:
         from diffusers.models.controlnets.controlnet import ControlNetConditioningEmbedding as HintEncoder
 
         super().__init__()
-        self.classes, widths = classes, (16, 32, 96, 256)[: factor.bit_length()]  # each width after the first halves
+        self.classes, self.without = classes, without
+        widths = (16, 32, 96, 256)[: factor.bit_length()]  # each width after the first halves
         self.E_seg, self.E_str = HintEncoder(channels, classes, widths), HintEncoder(channels, 1, widths)
         for encoder in (self.E_seg, self.E_str):
             # Ours: under torch's default the condition shrinks threefold a layer. The last layer stays zero.
@@ -1020,13 +1035,17 @@ class RCF(nn.Module):
         """y: class ids, h: sketch in 0..255, both (B, H, W) uint8."""
         dtype = self.K.weight.dtype
         one_hot = y.new_zeros(*y.shape, self.classes, dtype=dtype).scatter_(3, y[..., None].long(), 1).movedim(3, 1)
-        return self.fuse(self.E_seg(one_hot), self.E_str(h[:, None].to(dtype) / 255))
+        c_seg = self.E_seg(one_hot)
+        if "sketch" in self.without:
+            return c_seg
+        c_str = self.E_str(h[:, None].to(dtype) / 255)
+        return c_seg + c_str if "rcf" in self.without else self.fuse(c_seg, c_str)
 
 
 class UDAControlNet(nn.Module):
-    """Stable Diffusion with a control branch φ, fed by RCF, and an unlocked decoder θ."""
+    """Stable Diffusion with a control branch φ, fed by RCF, and an unlocked decoder θ. `without` is 03's flag."""
 
-    def __init__(self, sd: str, classes: Sequence[str]) -> None:
+    def __init__(self, sd: str, classes: Sequence[str], without: Sequence[str] = ()) -> None:
         from diffusers import AutoencoderKL, ControlNetModel, DDIMScheduler, UNet2DConditionModel
         from transformers import CLIPTextModel, CLIPTokenizer
 
@@ -1039,12 +1058,12 @@ class UDAControlNet(nn.Module):
             self.unet = load_strictly(UNet2DConditionModel, sd, subfolder="unet", low_cpu_mem_usage=False)
         if self.scheduler.config.prediction_type not in ("epsilon", "v_prediction"):
             raise InputError(f"{sd} predicts '{self.scheduler.config.prediction_type}', not noise or velocity")
-        self.classes, self.captions_cut = classes, 0
+        self.classes, self.without, self.captions_cut = classes, without, 0
         self.factor = 2 ** (len(self.vae.config.block_out_channels) - 1)  # pixels per latent cell
         self.grid = self.factor * 2 ** (len(self.unet.config.block_out_channels) - 1)
         # Tells this base from another of the same shape, to which the tuned weights would not belong.
         self.base = f"{seed_of(self.unet.conv_in.bias.tolist(), self.vae.decoder.conv_in.bias.tolist()):x}"
-        self.rcf = RCF(len(classes), self.unet.config.block_out_channels[0], self.factor)
+        self.rcf = RCF(len(classes), self.unet.config.block_out_channels[0], self.factor, without)
         self.controlnet: Any = ControlNetModel.from_unet(self.unet)
         self.controlnet.controlnet_cond_embedding = nn.Identity()  # RCF runs outside, once for all denoising steps
         # What 03 trains and saves. The rest is read from `sd` again.
@@ -1070,7 +1089,8 @@ class UDAControlNet(nn.Module):
     def prompt(self, subdomain: str, caption: str, label: np.ndarray) -> str:
         """'{Sub-domain} + BLIP prompt + {Label guidance}'. Where CLIP would drop the classes, the caption gives way."""
         counts = np.bincount(label.ravel(), minlength=len(self.classes))
-        names, words = [name for name, count in zip(self.classes, counts, strict=False) if count], caption.split()
+        guided, words = () if "label-prompt" in self.without else self.classes, caption.split()
+        names = [name for name, count in zip(guided, counts, strict=False) if count]
         for kept in range(len(words), -1, -1):
             text = ", ".join(part for part in (subdomain, " ".join(words[:kept]), *names) if part)
             if len(self.tokenizer(text, verbose=False).input_ids) <= self.clip.config.max_position_embeddings:
@@ -1381,7 +1401,8 @@ class Run:
     """A script's --out. `inputs` replace the flags that name them with fingerprints, so paths may change."""
 
     FREE = ("out", "workers", "steps", "save_every", "preview_every", "checkpointing")  # may differ on a rerun
-    ADDED = {"layer_decay": 0.9, "solver": "ddim", "repeats": 1}  # for runs of 0.1.0, which lack them; never edit
+    # What runs of 0.1.0 did, which lack these flags. Never edit a value.
+    ADDED: dict[str, object] = {"layer_decay": 0.9, "solver": "ddim", "repeats": 1, "without": [], "class_bias": False}
 
     def __init__(self, args: argparse.Namespace, data: Sequence[Dataset], each: str = "", /, **inputs: object) -> None:
         """`each` is the subfolder, if any, that gets one PNG for each frame of --data."""

@@ -70,3 +70,15 @@ def test_hrda_and_the_feature_distance_can_be_turned_on(tiny, tmp_path):
     assert "fd" in logged(run(mic, *flags, "--hrda", "--crop", 128, out=tmp_path / "a"))[-1]
     assert "multiple of 8" in refused(mic, *flags, "--crop", 70, out=tmp_path / "b")
     assert "needs a ResNet" in refused(mic, *flags, "--stride", 8, out=tmp_path / "b")
+
+
+@pytest.mark.parametrize("script", [mic, bars])
+def test_tuned_blocks_leave_the_lower_ones_as_they_were(tiny, tmp_path, script):
+    flags = ["--source", tiny.day] if script is mic else ["--translated", tiny.mtdt]
+    flags += ["--target", tiny.targets[0], *tiny.segmentor, "--steps", 2, "--tuned-blocks", 2]
+    assert "needs a DINOv2" in refused(script, *flags, out=tmp_path)
+    after = common.Segmentor.load(run(script, *flags, "--backbone", tiny.dinov2, out=tmp_path)).backbone.state_dict()
+    before = common.Backbone.pretrained(str(tiny.dinov2)).state_dict()
+    moved = {name.removeprefix("net.encoder.layer.").split(".")[0] for name in before
+             if not torch.equal(before[name], after[name]) and "net.layernorm" not in name}  # fmt: skip
+    assert moved == {"2", "3"}
