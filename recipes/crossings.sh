@@ -1,40 +1,37 @@
 #!/usr/bin/env bash
 # DINOv2 in both trainers, and the two methods crossed, on real frames and two CPU cores.
-#   bash recipes/crossings.sh DATA OUT CAMVID MULTI     the last two are the OUTs of camvid.sh and multi_target.sh
-# No setting here was tuned. The scores in OUT/scores/ are on camvid:dusk-test.
+#   bash recipes/crossings.sh DATA OUT CONTROLUDA ADAS     the last two are the OUTs of the ablation recipes
 source "$(dirname "$0")/setup.sh"
-CAMVID=${3:?give the OUT of camvid.sh} MULTI=${4:?give the OUT of multi_target.sh}
+C=${3:?give the OUT of ablation_controluda.sh} A=${4:?give the OUT of ablation_adas.sh}
 S=$(dataset camvid:day) T=$(dataset camvid:dusk) K=$(dataset kitti) TEST=$(dataset camvid:dusk-test)
 
-# DINOv2-small, each trainer against its own source-only row. A new head needs a high rate in so few steps.
-dinov2=(--backbone facebook/dinov2-small --head-width 32 --crop 224 --head-lr-factor 200 --steps 300 --seed "$SEED")
-run 05_refine_mic.py --source "$S" "${dinov2[@]}" --batch 4 --out "$OUT/dinov2_source_05"
-run 05_refine_mic.py --source "$S" --target "$T" "${dinov2[@]}" --batch 4 --alpha 0.99 --out "$OUT/dinov2_mic"
-dinov2+=(--target "$T" "$K" --batch 2)
-run adas_bars.py --source "$S" "${dinov2[@]}" --no-bars-source --no-bars-target --out "$OUT/dinov2_source_bars"
-run adas_bars.py --translated "$MULTI/mtdt" "${dinov2[@]}" --warmup 200 --m 50 --out "$OUT/dinov2_adas"
+# DINOv2-small: 250 steps on the source, and then 80 with each trainer.
+dinov2=(--tuned-blocks 4 --batch 2 --lr 5e-5)
+run 05_refine_mic.py --source "$S" "${dinov2[@]}" --backbone facebook/dinov2-small --head-width 32 --class-bias --crop 224 \
+    --head-lr-factor 200 --steps 250 --seed "$SEED" --out "$OUT/dinov2_start"
+dinov2+=(--init "$OUT/dinov2_start" --head-lr-factor 40 --steps 80 --seed "$((SEED + 100))")
+run 05_refine_mic.py --source "$S" "${dinov2[@]}" --out "$OUT/dinov2_source_only"
+run 05_refine_mic.py --source "$S" --target "$T" "${dinov2[@]}" --alpha 0.99 --out "$OUT/dinov2_mic"
+run adas_bars.py --translated "$A/mtdt" --target "$T" "${dinov2[@]}" --warmup 40 --no-bars-source --out "$OUT/dinov2_bars"
 
-# MTDT-Net's images into Eq. 5, with the settings of camvid.sh's second stage.
-again=(--init "$CAMVID/baseline" --source "$S" --batch 4 --lr 3e-4 --head-lr-factor 50 --alpha 0.99 --seed "$((SEED + 1))")
-run 05_refine_mic.py "${again[@]}" --target "$T" --pseudo-source "$MULTI/mtdt/camvid" --steps 400 --out "$OUT/eq5_on_translations"
+# MTDT-Net's images into Eq. 5, in the place of only_s2t's drawings.
+second=(--batch 2 --lr 3e-4 --alpha 0.99 --init "$C/seed_$SEED/mic" --source "$S" --seed "$((SEED + 200))")
+run 05_refine_mic.py "${second[@]}" --target "$T" --pseudo-source "$A/mtdt/camvid" --steps 150 --out "$OUT/eq5_on_translations"
 
-# ControlUDA's images into BARS, from the source-only model of multi_target.sh.
-run adas_bars.py --init "$MULTI/source_first" --translated "camvid=$CAMVID/s2t" --target "$T" --batch 4 --optimiser adamw \
-    --lr 1e-4 --head-lr-factor 10 --steps 300 --warmup 200 --m 50 --seed "$SEED" --out "$OUT/bars_on_drawings"
+# ControlUDA's images into BARS.
+run adas_bars.py --init "$C/seed_$SEED/start" --translated "camvid=$C/s2t" --target "$T" --batch 2 --optimiser adamw --lr 3e-4 \
+    --head-lr-factor 10 --weight-decay 0.01 --steps 300 --warmup 200 --no-bars-source --seed "$((SEED + 100))" \
+    --out "$OUT/bars_on_drawings"
 
-# Two targets in 03 and 05, briefly.
-run 01_prior.py --model "$CAMVID/baseline" --data "$K" --out "$OUT/prior_k"
-run 02_hed.py --hed "$CAMVID/small/hed" --data "$K" --out "$OUT/edges_k"
-run 03_train_controlnet.py --target "$T" "$K" --prior "$CAMVID/prior_t" "$OUT/prior_k" --edges "$CAMVID/edges_t" "$OUT/edges_k" \
-    --sd "$CAMVID/small/sd" --captioner "$CAMVID/small/captioner" --size 128x96 --steps 600 --batch 8 --accumulate 1 \
-    --lr 2e-3 --decoder-lr 1e-3 --decay 0.5 --no-checkpointing --preview-steps 4 --preview-guidance 1 --seed "$SEED" \
-    --out "$OUT/controlnet"
-run 04_sample.py --controlnet "$OUT/controlnet" --source "$S" --prior "$CAMVID/prior_s" --edges "$CAMVID/edges_s" \
-    --frames 60 --size 480x368 --ddim-steps 4 --guidance 1 --seed "$SEED" --out "$OUT/s2t"
-run 05_refine_mic.py "${again[@]}" --target "$T" "$K" --pseudo-source "$OUT/s2t" --steps 100 --out "$OUT/two_targets"
+# Two targets in 03 and 05, too briefly for more than showing that it runs.
+run 01_prior.py --model "$C/seed_0/mic" --data "$K" --out "$OUT/prior_k"
+run 02_hed.py --hed "$C/small/hed" --data "$K" --out "$OUT/edges_k"
+run 03_train_controlnet.py --target "$T" "$K" --prior "$C/prior_t" "$OUT/prior_k" --edges "$C/edges_t" "$OUT/edges_k" \
+    --sd "$C/small/sd" --captioner "$C/small/captioner" --size 128x96 --steps 200 --batch 8 --accumulate 1 --lr 2e-3 \
+    --decoder-lr 1e-3 --no-checkpointing --preview-steps 4 --preview-guidance 1 --seed "$SEED" --out "$OUT/controlnet"
+run 04_sample.py --controlnet "$OUT/controlnet" --source "$S" --prior "$C/prior_s" --edges "$C/edges_s" \
+    --frames 20 --size 480x368 --ddim-steps 4 --guidance 1 --seed "$SEED" --out "$OUT/s2t"
+run 05_refine_mic.py "${second[@]}" --target "$T" "$K" --pseudo-source "$OUT/s2t" --steps 40 --out "$OUT/two_targets"
 
-rows=(dinov2_source_05 dinov2_mic dinov2_source_bars dinov2_adas eq5_on_translations bars_on_drawings two_targets)
-for row in "${rows[@]}"; do
-    run 01_prior.py --model "$OUT/$row" --data "$TEST" --out "$OUT/scores/$row"
-done
-tool report "$OUT" --data "$TEST" --rows "${rows[@]}"
+tool table "$OUT" --data "$TEST" "$(dataset camvid:day-test)" --window 0 --per-class \
+    --rows dinov2_source_only dinov2_mic dinov2_bars eq5_on_translations bars_on_drawings two_targets

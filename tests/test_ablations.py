@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import common
-from tests.helpers import bars, controlnet, files, prior, read, record, refused, run, sample, save, weights
+from tests.helpers import bars, controlnet, files, mic, prior, read, record, refused, run, sample, save, weights
 from tools import colour_transfer, filters, table
 
 
@@ -119,3 +119,13 @@ def test_the_filters_tool_reads_each_targets_own_centroids(tiny, tmp_path, capsy
     assert 0 <= float(rows["pseudo labels kept"]) <= 100 and float(rows["source labels kept"]) < 100
     with pytest.raises(SystemExit, match="centroids for 'bad'"):
         filters.main(["bars", *flags, "--target", str(tiny.bad)])
+
+
+def test_the_class_bias_starts_the_head_at_the_sources_shares(tiny, tmp_path):
+    flags = ["--source", tiny.day, *tiny.segmentor, "--steps", 1, "--lr", 0, "--class-bias"]
+    bias = weights(run(mic, *flags, out=tmp_path / "a") / "model")["head.conv_seg.bias"]
+    labels = np.concatenate([read(path).ravel() for path in (tiny.day / "labels").iterdir()])
+    shares = np.array([(labels == c).sum() for c in range(len(bias))]) / (labels != 255).sum()
+    assert bias.softmax(0).numpy() == pytest.approx(shares, abs=2e-4)
+    assert "new daformer head" in refused(mic, *flags, "--init", tiny.mic, out=tmp_path / "b")
+    assert "new daformer head" in refused(mic, *flags, "--head", "deeplab", out=tmp_path / "b")

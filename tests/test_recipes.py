@@ -1,13 +1,14 @@
-"""The full-size recipes, on miniatures and with small models passed through FLAGS_*."""
+"""The full-size recipes and the ablations, on miniatures and with small models passed through FLAGS_*."""
 
 import importlib
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests import miniatures as mini
-from tests.helpers import record, shell
+from tests.helpers import record, save, shell
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +52,20 @@ def test_gta_with_7_classes(recipe, tmp_path):
             assert len(record(tmp_path / f"scores/{row}_{name}", "metrics.json")["per_class"]) == 7
 
 
-def commands(tmp_path, name, **variables):
+def commands(tmp_path, name, *folders, **variables):
     """What a recipe would run, with a `python` that only notes its arguments."""
     (fake := tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\t" "$@" >> "$0.log"; echo >> "$0.log"\n')
     fake.chmod(0o755)
-    data = variables.pop("DATA")
-    shell("bash", f"recipes/{name}.sh", data, tmp_path / "out", env={"PYTHON": str(fake)} | variables)
-    return [line.split("\t")[:-1] for line in (tmp_path / "python.log").read_text().splitlines()]
+    (log := tmp_path / "python.log").write_text("")
+    shell("bash", f"recipes/{name}.sh", *folders, env=variables | {"PYTHON": str(fake)})
+    return [line.split("\t")[:-1] for line in log.read_text().splitlines()]
+
+
+def in_process(*arguments, **variables):
+    """Runs those commands here, which saves importing torch for each."""
+    for first, *flags in commands(*arguments, **variables):
+        module, flags = (flags[1], flags[2:]) if first == "-P" else (Path(first).stem, flags)
+        importlib.import_module(module).main(flags)
 
 
 @pytest.mark.parametrize(
@@ -76,16 +84,43 @@ def commands(tmp_path, name, **variables):
     ],
 )
 def test_variables_choose_the_experiment(tiny, setting, tmp_path, name, variables, scored):
-    """The recipe's commands run in this process, which saves importing torch for each."""
     data, env = setting
-    backbone = getattr(tiny, variables.get("BACKBONE", "backbone"))
-    env = env | variables | {"BACKBONE": str(backbone), "DATA": data}
-    del env["PYTHON"]
-    for first, *flags in commands(tmp_path, name, **env):
-        module, flags = (flags[1], flags[2:]) if first == "-P" else (Path(first).stem, flags)
-        importlib.import_module(module).main(flags)
-    out = tmp_path / "out"
+    backbone, out = getattr(tiny, variables.get("BACKBONE", "backbone")), tmp_path / "out"
+    in_process(tmp_path, name, data, out, **env | variables | {"BACKBONE": str(backbone)})
     found = {path.name: record(path, "metrics.json")["dataset"] for path in out.glob("scores/[ac]*")}
     settings = record(out / ("controluda" if name == "acdc" else "adas"))["settings"]
     assert found == scored and settings["backbone"] == str(backbone)
     assert (settings.get("setting") == "gta") == (variables.get("SOURCE") == "gta5")
+
+
+def test_the_ablations_compare_rows_of_equal_steps(tiny, tmp_path, capsys):
+    data, rng = tmp_path / "my data", np.random.default_rng(0)
+    places = [(f"camvid/{split}", f"camvid/{split}annot", name) for split, name in
+              [("train", "0006R0"), ("train", "0001TP"), ("test", "0001TP"), ("test", "Seq05VD")]]  # fmt: skip
+    for images, labels, name in places + [(f"kitti/{s}/images", f"kitti/{s}/labels", "k") for s in ("train", "test")]:
+        for i in range(2):
+            save(data / images / f"{name}_{i}.png", rng.integers(256, size=(176, 176, 3), dtype=np.uint8))
+            save(data / labels / f"{name}_{i}.png", np.tile(np.arange(176, dtype=np.uint8) // 16, (176, 1)))
+    segmentor = f"--backbone {tiny.dinov2} --head-width 8 --crop 32 --scale 0.2 --steps 2"
+    env = {"FLAGS_SMALL": "--steps 1 --vae-steps 1", "FLAGS_03": "--size 32x32 --steps 1 --batch 2 --preview-steps 1",
+           "FLAGS_04": "--size 32x32 --ddim-steps 1", "FLAGS_05": segmentor, "FLAGS_BARS": f"{segmentor} --warmup 1",
+           "FLAGS_MTDT": f"--perceptual {tiny.backbone} --crop 32 --scale 0.2 --steps 1",
+           "FLAGS_METRICS": f"--network {tiny.backbone}"}  # fmt: skip
+    outs = {name: tmp_path / f"my {name}" for name in ("ablation_controluda", "ablation_adas", "best")}
+    for name, out in outs.items():
+        (out / "seed_0").mkdir(parents=True)  # for the recipe's glob, which is expanded before anything has run
+        in_process(tmp_path, name, data, out, **env)
+    in_process(tmp_path, "crossings", data, tmp_path / "out", *[*outs.values()][:2], **env)
+    printed = capsys.readouterr().out
+    for row in ("controluda − mic_longer", "adas − translations", "best", "two_targets"):
+        assert f"| {row} | 1 | " in printed
+
+    # The recipes' own steps, summed along each row's chain of --init.
+    for name, out in [*outs.items()][:2]:
+        steps = {}
+        for command in commands(tmp_path, name, data, out):
+            flags = dict(zip(command, command[1:], strict=False))
+            if command[0].endswith(("05_refine_mic.py", "adas_bars.py")):
+                steps[flags["--out"]] = steps.get(flags.get("--init"), 0) + int(flags["--steps"])
+        stages = ("start", "mic", "_warmup")
+        assert len({count for folder, count in steps.items() if not folder.endswith(stages)}) == 1
