@@ -37,6 +37,6 @@ if [ "$SEED" = 0 ]; then
 fi
 
 tool table "$OUT"/seed_* --data "$(dataset camvid:dusk-test)" "$(dataset kitti:test)" "$(dataset camvid:day-test)" \
-    --mean-of 2 --per-class --rows source_only colour translations bars_source bars_target adas upper_bound \
+    --mean-of 2 --per-class --rows start source_only colour translations bars_source bars_target adas upper_bound \
     --margins adas translations --margins bars_target translations --margins adas source_only \
     --margins bars_target source_only --margins upper_bound translations --margins upper_bound source_only

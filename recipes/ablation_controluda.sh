@@ -47,6 +47,8 @@ if [ "$SEED" = 0 ]; then
     run 05_refine_mic.py "${second[@]}" --pseudo-target "$OUT/t_final" --out "$HERE/only_t_final"
     run 05_refine_mic.py "${second[@]}" "${s2t[@]}" --out "$HERE/only_s2t"
     run 05_refine_mic.py "${second[@]}" "${s2t[@]}" "${both[@]}" --lambda 2 --out "$HERE/no_filter"
+    # The most that a better generator could add: real dusk frames and their true labels in the place of the drawings.
+    run 05_refine_mic.py "${second[@]}" --pseudo-source "$T" --out "$HERE/perfect_s2t"
     tool filters eq5 --model "$HERE/controluda" --generated "$OUT/s2t"
 
     # The generator without each of its parts, trained as long as init/. It draws at the crops' scale, so they stay.
@@ -64,4 +66,5 @@ fi
 
 tool table "$OUT"/seed_* --data "$(dataset camvid:dusk-test)" "$(dataset camvid:day-test)" --per-class \
     --rows source_only source_generated upper_bound mic mic_longer only_t_init only_t_final only_s2t no_filter controluda \
-    --margins source_generated source_only --margins upper_bound source_only --margins controluda mic_longer
+    perfect_s2t --margins source_generated source_only --margins upper_bound source_only \
+    --margins controluda mic_longer --margins perfect_s2t mic_longer

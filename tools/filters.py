@@ -10,10 +10,11 @@ import argparse
 import importlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import common
 from common import Dataset, Prediction, Segmentor
@@ -53,8 +54,8 @@ def eq5(model: Segmentor, args: argparse.Namespace, shares: Shares) -> None:
             shares.add(f"labels kept at λ = {lam}", y, mic.select_labels(prediction.logits, y, lam) == y)
 
 
-def centroids(run: Path, target: str, model: Segmentor) -> nn.ModuleDict:
-    """C_ST and C_T of one target."""
+def centroids(run: Path, target: str, model: Segmentor) -> Any:
+    """A BARS module with one target's C_ST and C_T."""
     with common.reading(f"BARS's centroids for '{target}' in {run}"):
         k = [*common.finished_run(run)["identity"]["target"]].index(target)
         state = torch.load(run / "checkpoint.pt", "cpu", weights_only=True)["centroids"]
