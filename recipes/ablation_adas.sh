@@ -25,9 +25,9 @@ without_bars() {
 without_bars source_only --source "$S"
 without_bars translations --translated "$OUT/mtdt"
 bars=(--translated "$OUT/mtdt" "${second[@]}" --init "$HERE/translations_warmup")
-run adas_bars.py "${bars[@]}" --no-bars-source --out "$HERE/bars_target"
 run adas_bars.py "${bars[@]}" --out "$HERE/adas"
 if [ "$SEED" = 0 ]; then
+    run adas_bars.py "${bars[@]}" --no-bars-source --out "$HERE/bars_target"
     run adas_bars.py "${bars[@]}" --no-bars-target --out "$HERE/bars_source"
     tool colour_transfer --source "$S" --target "$T" --out "$OUT/colour/camvid"
     tool colour_transfer --source "$S" --target "$K" --out "$OUT/colour/kitti"
@@ -38,5 +38,5 @@ fi
 
 tool table "$OUT"/seed_* --data "$(dataset camvid:dusk-test)" "$(dataset kitti:test)" "$(dataset camvid:day-test)" \
     --mean-of 2 --per-class --rows start source_only colour translations bars_source bars_target adas upper_bound \
-    --margins adas translations --margins bars_target translations --margins adas source_only \
-    --margins bars_target source_only --margins upper_bound translations --margins upper_bound source_only
+    --margins adas translations --margins adas source_only --margins translations source_only \
+    --margins upper_bound translations --margins upper_bound source_only
