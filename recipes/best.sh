@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Our best score on CamVid day → dusk with two CPU cores: DINOv2-small, trained on MTDT-Net's translations.
+# A high score on CamVid day → dusk with two CPU cores: DINOv2-small, trained on MTDT-Net's translations.
 #   for seed in 0 1 2; do SEED=$seed bash recipes/best.sh DATA OUT; done     DATA holds camvid/ and kitti/
 # All seeds share the translations, which are those of ablation_adas.sh. Settings were chosen on camvid:dusk.
 source "$(dirname "$0")/setup.sh"
