@@ -29,8 +29,6 @@ THINGS = ("traffic light", "traffic sign", "person", "rider", "car", "truck", "b
           "sign", "pedestrian", "bicyclist", "human", "vehicle")  # fmt: skip
 CROP = 512  # without HRDA
 # MIC's remaining constants.
-RCS_IN_FRAME, RCS_IN_CROP = 3000 / (2048 * 1024), 6000 / 1024**2  # shares that the drawn class must pass
-MOST_OF_ONE_CLASS, TRIES = 0.75, 11  # in a source crop, which is drawn again up to so often
 FD_CELL_SHARE = 0.75  # of a feature cell, that one thing class must fill
 JITTER_CHANCE, BLUR_CHANCE, LEAST_SIGMA = 0.8, 0.5, 0.15
 DINOV2 = {"lr": common.DINOV2_LR, "fd_weight": 0}  # its own defaults. The feature distance hurts it (VFM-UDA)
@@ -98,37 +96,6 @@ class TargetCrops(Crops):
             region[:] = MARGIN
             region[top : h - bottom, side : w - side] = TRUSTED
         return image, region
-
-
-class RareClassCrops(Crops):
-    """DAFormer's rare class sampling."""
-
-    def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace) -> None:
-        super().__init__(datasets, args, labels=True)
-        pixels = self.pixels[:, :IGNORE]
-        self.holds = pixels > RCS_IN_FRAME * self.pixels.sum(1, keepdims=True)  # (frames, classes)
-        self.classes, self.p = np.flatnonzero(self.holds.any(0)), None  # a class with no qualifying image is skipped
-        if args.rcs_temperature and len(self.classes):
-            f = pixels.sum(0)[self.classes] / pixels.sum()
-            self.p = torch.from_numpy((1 - f) / args.rcs_temperature).softmax(0).numpy()
-
-    def varied_box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[tuple[slice, slice], np.ndarray]:
-        """A box, redrawn until no class fills most of it, and its pixels per class."""
-        for _ in range(TRIES):
-            box = self.box(label, rng)
-            pixels = np.bincount(label[box].ravel(), minlength=256)[:IGNORE]
-            if pixels.max() < MOST_OF_ONE_CLASS * pixels.sum():
-                break
-        return box, pixels
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        c = None if self.p is None else rng.choice(self.classes, p=self.p)
-        image, label = self.read(rng.choice(len(self.frames) if c is None else np.flatnonzero(self.holds[:, c])))
-        for _ in range(TRIES):
-            box, pixels = self.varied_box(label, rng)
-            if c is None or pixels[c] > RCS_IN_CROP * self.crop**2:
-                break
-        return image[box], label[box]
 
 
 # -------------------------------------------------------------------------------------- Augmentation, on the device
@@ -345,11 +312,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         target=[data.fingerprint() for data in target], pseudo_target=[data.fingerprint() for data in generated],
     )  # fmt: skip
 
-    crops: dict[str, Crops] = {"source": RareClassCrops([source], args)}
+    crops: dict[str, Crops] = {"source": common.RareClassCrops([source], args)}
     if target:
         crops["target"] = TargetCrops(target + generated, args)
     if s2t:
-        crops["s2t"] = RareClassCrops(s2t, args)
+        crops["s2t"] = common.RareClassCrops(s2t, args)
 
     M, imagenet = common.place(M, device).train(), imagenet and common.place(imagenet, device)
     teacher, optimiser = make_teacher(M) if target else None, make_optimiser(M, args)

@@ -44,6 +44,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--m", type=COUNT, default=300, help="steps until centroids take filtered labels (paper)")
     add("--batch", type=COUNT, default=1, help="translations and real images of each target, over all processes (ours)")
+    add("--rcs-temperature", type=AMOUNT, help="05's rare class sampling, for short runs (ours); unset: off (paper)")
     add("--optimiser", choices=["sgd", "adamw"], default="sgd", help="(paper); adamw suits short runs, and MiT")
     add("--lr", type=AMOUNT, default=2.5e-4, help="(paper)")
     add("--head-lr-factor", type=AMOUNT, default=1, help="(official code)")
@@ -201,7 +202,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     warmup = (0 if args.init else args.steps // 2) if args.warmup is None else args.warmup
     warmup = run.record.setdefault("warmup", warmup) if adapting else args.steps  # raising --steps does not move it
 
-    crops = [common.Crops([data], args, labels=True) for data in sources]
+    rare = args.rcs_temperature is not None
+    crops = [common.RareClassCrops([data], args) if rare else common.Crops([data], args, True) for data in sources]
     real = [common.Crops([data], args, labels=False) for data in targets.values() if adapting]
     bars = BARS(len(sources), len(T.config.classes), T.config.width, args.bars_source, args.bars_target).to(device)
     optimiser = make_optimiser(T, args)

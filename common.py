@@ -495,6 +495,41 @@ class Crops:
         return images, labels
 
 
+RCS_IN_FRAME, RCS_IN_CROP = 3000 / (2048 * 1024), 6000 / 1024**2  # shares that the drawn class must pass
+MOST_OF_ONE_CLASS, TRIES = 0.75, 11  # in a source crop, which is drawn again up to so often
+
+
+class RareClassCrops(Crops):
+    """DAFormer's rare class sampling, with MIC's constants."""
+
+    def __init__(self, datasets: Sequence[Dataset], args: argparse.Namespace) -> None:
+        super().__init__(datasets, args, labels=True)
+        pixels = self.pixels[:, :IGNORE]
+        self.holds = pixels > RCS_IN_FRAME * self.pixels.sum(1, keepdims=True)  # (frames, classes)
+        self.classes, self.p = np.flatnonzero(self.holds.any(0)), None  # a class with no qualifying image is skipped
+        if args.rcs_temperature and len(self.classes):
+            f = pixels.sum(0)[self.classes] / pixels.sum()
+            self.p = torch.from_numpy((1 - f) / args.rcs_temperature).softmax(0).numpy()
+
+    def varied_box(self, label: np.ndarray, rng: np.random.Generator) -> tuple[tuple[slice, slice], np.ndarray]:
+        """A box, redrawn until no class fills most of it, and its pixels per class."""
+        for _ in range(TRIES):
+            box = self.box(label, rng)
+            pixels = np.bincount(label[box].ravel(), minlength=256)[:IGNORE]
+            if pixels.max() < MOST_OF_ONE_CLASS * pixels.sum():
+                break
+        return box, pixels
+
+    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        c = None if self.p is None else rng.choice(self.classes, p=self.p)
+        image, label = self.read(rng.choice(len(self.frames) if c is None else np.flatnonzero(self.holds[:, c])))
+        for _ in range(TRIES):
+            box, pixels = self.varied_box(label, rng)
+            if c is None or pixels[c] > RCS_IN_CROP * self.crop**2:
+                break
+        return image[box], label[box]
+
+
 def prefetch(load: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """`map`, in order, a few items ahead. Threads suffice: decoding and resizing release the GIL."""
     with ThreadPoolExecutor(workers) as pool:

@@ -85,6 +85,18 @@ def test_table_5s_switches(tiny, tmp_path):
     assert set(logged(run(bars, "--source", tiny.day, *off, out=tmp_path / "c"))[-1]) == set(warm)
 
 
+def test_rare_class_sampling_is_asked_for(tiny, tmp_path, monkeypatch):
+    source, seen, loss = tmp_path / "source", [], common.segmentation_loss
+    for i in range(10):  # class 1 is in one frame of ten
+        save(source / f"images/{i}.png", np.zeros((64, 64, 3), np.uint8))
+        save(source / f"labels/{i}.png", np.tile(np.arange(64) < (32 if i == 0 else 0), (64, 1)).astype(np.uint8))
+    monkeypatch.setattr(common, "segmentation_loss", lambda p, y: seen.extend(y.flatten(1).any(1)) or loss(p, y))
+    flags = ["--source", source, "--no-bars-source", "--no-bars-target", *tiny.segmentor, "--batch", 10, "--steps", 2]
+    run(bars, *flags, out=tmp_path / "uniform")
+    run(bars, *flags, "--rcs-temperature", 0.01, out=tmp_path / "rare")
+    assert sum(seen[:20]) < 8 and sum(seen[20:]) == 20
+
+
 def test_init_needs_no_warm_up(tiny, tmp_path):
     flags = ["--translated", tiny.mtdt, "--target", *tiny.targets, "--init", tiny.mic, "--steps", 2]
     assert record(run(bars, *flags, out=tmp_path))["warmup"] == 0

@@ -126,11 +126,11 @@ def test_rare_class_sampling(tmp_path):
     with_rare = np.zeros((64, 256), np.uint8)
     with_rare[:, 200:232] = 1
     data = labelled_folder(tmp_path, [common_only] * 7 + [with_rare])
-    warm = mic.RareClassCrops([data], crop_flags(rcs_temperature=1))
+    warm = common.RareClassCrops([data], crop_flags(rcs_temperature=1))
     assert warm.classes.tolist() == [0, 1]
     assert warm.p[1] / warm.p[0] == pytest.approx(math.exp(63 / 64 - 1 / 64), rel=1e-3)
     for temperature, low, high in ((0.01, 0.95, 1), (0, 0, 0.3)):
-        crops = mic.RareClassCrops([data], crop_flags(batch=100, rcs_temperature=temperature))
+        crops = common.RareClassCrops([data], crop_flags(batch=100, rcs_temperature=temperature))
         images, labels = crops.batch(np.random.default_rng(0))
         assert low <= (labels == 1).any((1, 2)).mean() <= high and np.array_equal(images[..., 0], labels)
 

@@ -93,7 +93,7 @@ def test_variables_choose_the_experiment(tiny, setting, tmp_path, name, variable
     assert (settings.get("setting") == "gta") == (variables.get("SOURCE") == "gta5")
 
 
-def test_the_ablations_compare_rows_of_equal_steps(tiny, tmp_path, capsys):
+def test_the_ablations_and_crossings_end_in_their_tables(tiny, tmp_path, capsys):
     data, rng = tmp_path / "my data", np.random.default_rng(0)
     places = [(f"camvid/{split}", f"camvid/{split}annot", name) for split, name in
               [("train", "0006R0"), ("train", "0001TP"), ("test", "0001TP"), ("test", "Seq05VD")]]  # fmt: skip
@@ -115,12 +115,19 @@ def test_the_ablations_compare_rows_of_equal_steps(tiny, tmp_path, capsys):
     for row in ("controluda − mic_longer", "adas − translations", "best", "two_targets"):
         assert f"| {row} | 1 | " in printed
 
-    # The recipes' own steps, summed along each row's chain of --init.
-    for name, out in [*outs.items()][:2]:
-        steps = {}
-        for command in commands(tmp_path, name, data, out):
-            flags = dict(zip(command, command[1:], strict=False))
-            if command[0].endswith(("05_refine_mic.py", "adas_bars.py")):
-                steps[flags["--out"]] = steps.get(flags.get("--init"), 0) + int(flags["--steps"])
-        stages = ("start", "mic", "_warmup")
-        assert len({count for folder, count in steps.items() if not folder.endswith(stages)}) == 1
+
+@pytest.mark.parametrize("name", ["camvid", "ablation_controluda", "ablation_adas"])
+def test_compared_rows_have_equal_steps_and_no_test_split_shapes_a_model(tmp_path, name):
+    steps, rows = {}, set()
+    for command in commands(tmp_path, name, "data", "out"):
+        flags = dict(zip(command, command[1:], strict=False))
+        if command[0].endswith(("05_refine_mic.py", "adas_bars.py")):
+            steps[flags["--out"]] = (steps[flags["--init"]] if "--init" in flags else 0) + int(flags["--steps"])
+            rows = (rows | {flags["--out"]}) - {flags.get("--init")}
+        elif "tools.batch_norm" in command:
+            steps[flags["--out"]] = steps[flags["--model"]]
+        else:
+            continue
+        assert not any("test=" in word for word in command)
+    rows -= {"out/baseline_trained"}  # continued under another name
+    assert len(rows) >= 3 and len({steps[row] for row in rows}) == 1

@@ -1,0 +1,61 @@
+"""Estimates a segmentor's BatchNorm statistics anew, on whole unlabelled frames (AdaBN). No weight changes.
+
+    python -m tools.batch_norm --model runs/mic --data acdc=data/acdc --out runs/mic_bn
+    python 01_prior.py --model runs/mic_bn --data acdc:val=data/acdc --out runs/val
+
+Training leaves the statistics of its last few batches, which in 05 are day scenes, mixed crops and masked ones.
+Layers that --freeze-bn held keep ImageNet's. Give the target's training split, never the one to be scored.
+"""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import common
+from common import Dataset, InputError, Segmentor
+
+prior = importlib.import_module("01_prior")
+
+
+def start_counting(model: Segmentor) -> list[nn.BatchNorm2d]:
+    """Leaves the model as for prediction, but with the layers that training moved averaging all that they see next."""
+    layers = [m for m in model.train().modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+    model.eval()
+    for layer in layers:
+        layer.train().reset_running_stats()
+        layer.momentum = None
+    return layers
+
+
+@torch.no_grad()
+def main(argv: Sequence[str] | None = None) -> None:
+    p = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    p.add_argument("--model", type=Path, required=True, help="a segmentor's run folder or its model/")
+    p.add_argument("--data", nargs="+", required=True, help="datasets, pooled; their labels are not read")
+    p.add_argument("--frames", type=common.COUNT, default=24, help="of each dataset, from all over it")
+    p.add_argument("--whole", action="store_true", help="no sliding windows, here and when 01 uses the new model")
+    p.add_argument("--out", type=Path, required=True)
+    args = p.parse_args(argv)
+    datasets = [Dataset(spec) for spec in args.data]
+    run = common.Run(args, datasets, model=common.model_digest(args.model), data=[d.fingerprint() for d in datasets])
+    model = common.place(Segmentor.load(args.model), common.hardware("fp32")[0])
+    if not start_counting(model):
+        raise InputError(f"{args.model} has no BatchNorm layer that training moves")
+    if args.whole and model.config.hrda:
+        raise InputError(f"{args.model} has HRDA, which needs its windows")
+    model.config.window *= not args.whole
+    run.write()
+    frames = [(data, name) for data in datasets for name in common.spread(data.names, args.frames)]
+    for data, name in common.progress(frames, args.out.name, len(frames)):
+        image = data.image(name)
+        prior.predict(model, image, data.training_size(image, model.config.scale), batch=2)
+    model.save(args.out / "model")
+    run.write(finished=True)
+
+
+if __name__ == "__main__":
+    main()
