@@ -9,12 +9,14 @@ tool stand_ins hed --out "$SMALL/hed"
 tool stand_ins captioner --data "$S" --seed "$SEED" --out "$SMALL/captioner"
 tool stand_ins sd --data "$S" "$T" --vae-steps 4000 --steps 800 --seed "$SEED" --out "$SMALL/sd"
 
-# All rows share these, and train for 500 steps and then 400 more.
-segmentor=(--source "$S" --backbone timm/resnet18.a1_in1k --freeze-bn --head-width 32 --crop 224 --batch 4
-    --lr 3e-4 --head-lr-factor 50 --alpha 0.99)
-first=("${segmentor[@]}" --steps 500 --seed "$SEED")
-again=("${segmentor[@]}" --steps 400 --seed "$((SEED + 1))")
-run 05_refine_mic.py "${first[@]}" --target "$T" --out "$OUT/baseline"
+# Every row trains for 700 steps on the source, and then twice for 200 steps.
+segmentor=(--source "$S" --batch 2 --lr 3e-4 --alpha 0.99)
+run 05_refine_mic.py "${segmentor[@]}" --backbone timm/resnet18.a1_in1k --freeze-bn --head-width 32 --class-bias \
+    --crop 224 --head-lr-factor 50 --steps 700 --seed "$SEED" --out "$OUT/start"
+first=("${segmentor[@]}" --init "$OUT/start" --seed "$((SEED + 100))")
+second=("${segmentor[@]}" --init "$OUT/baseline" --target "$T" --steps 200 --seed "$((SEED + 200))")
+run 05_refine_mic.py "${first[@]}" --target "$T" --steps 200 --out "$OUT/baseline_trained"
+statistics "$OUT/baseline" "$T"
 
 run 01_prior.py --model "$OUT/baseline" --data "$T" --out "$OUT/prior_t"
 run 01_prior.py --model "$OUT/baseline" --data "$S" --out "$OUT/prior_s"
@@ -32,11 +34,11 @@ run 04_sample.py --controlnet "$OUT/controlnet/final" --source "$S" --prior "$OU
 run 04_sample.py --controlnet "$OUT/controlnet/final" "${on_target[@]}" "${sampler[@]}" --seed "$SEED" --out "$OUT/t_final"
 run 04_sample.py --controlnet "$OUT/controlnet/init" "${on_target[@]}" "${sampler[@]}" --seed "$((SEED + 1))" --out "$OUT/t_init"
 
-run 05_refine_mic.py "${again[@]}" --init "$OUT/baseline" --target "$T" \
-    --pseudo-source "$OUT/s2t" --pseudo-target "$OUT/t_final" "$OUT/t_init" --out "$OUT/controluda"
-run 05_refine_mic.py "${again[@]}" --init "$OUT/baseline" --target "$T" --out "$OUT/mic"
-run 05_refine_mic.py "${first[@]}" --out "$OUT/source_first"
-run 05_refine_mic.py "${again[@]}" --init "$OUT/source_first" --out "$OUT/source_only"
+run 05_refine_mic.py "${second[@]}" --pseudo-source "$OUT/s2t" --pseudo-target "$OUT/t_final" "$OUT/t_init" \
+    --out "$OUT/controluda_trained"
+run 05_refine_mic.py "${second[@]}" --out "$OUT/mic_trained"
+for row in mic controluda; do statistics "$OUT/$row" "$T"; done
+run 05_refine_mic.py "${first[@]}" --steps 400 --out "$OUT/source_only"
 
 for row in source_only mic controluda; do
     run 01_prior.py --model "$OUT/$row" --data "$TEST" --out "$OUT/scores/$row"

@@ -1,33 +1,43 @@
 #!/usr/bin/env bash
-# ADAS on real frames and two CPU cores: CamVid day → CamVid dusk and KITTI at once, with DeepLabv2 on a ResNet-18.
-#   bash recipes/multi_target.sh DATA OUT    DATA holds camvid/ and kitti/ (plain folders train/ and test/)
+# ADAS on real frames and two CPU cores: CamVid day → CamVid dusk and KITTI at once, with a ResNet-18.
+#   bash recipes/multi_target.sh DATA OUT [MTDT]    DATA holds camvid/ and kitti/ (plain folders train/ and test/)
+# MTDT is the mtdt/ of an earlier run, whose translations then serve again.
 # Settings were chosen on the targets' training splits. The scores in OUT/scores/ are on their test splits.
 source "$(dirname "$0")/setup.sh"
-S=camvid:day=$DATA/camvid RESNET=timm/resnet18.a1_in1k
-targets=(--target "camvid:dusk=$DATA/camvid" "kitti=$DATA/kitti")
-tests=("camvid:dusk-test=$DATA/camvid" "kitti:test=$DATA/kitti")
+S=$(dataset camvid:day) T=$(dataset camvid:dusk) K=$(dataset kitti) RESNET=timm/resnet18.a1_in1k MTDT=${3:-$OUT/mtdt}
+tests=("$(dataset camvid:dusk-test)" "$(dataset kitti:test)")
 
 # The GAN settings are the official code's. The ResNet stands in for VGG19.
-run adas_mtdt.py --source "$S" "${targets[@]}" --perceptual "$RESNET" --crop 128 --steps 2400 --decay 0.5 \
-    --gan hinge --betas 0.5 0.999 --rec-weight 10 --per-weight 3 --seed "$SEED" --out "$OUT/mtdt"
+if [ $# -lt 3 ]; then
+    run adas_mtdt.py --source "$S" --target "$T" "$K" --perceptual "$RESNET" --crop 128 --steps 2400 --decay 0.5 \
+        --gan hinge --betas 0.5 0.999 --rec-weight 10 --per-weight 3 --seed "$SEED" --out "$MTDT"
+fi
 
-# Both rows train for 1,800 steps with AdamW, as SGD falls far short in so few, and then for 100 with the paper's SGD.
-shared=("${targets[@]}" --batch 2) off=(--no-bars-source --no-bars-target)
-first=("${shared[@]}" "${off[@]}" --backbone "$RESNET" --freeze-bn --stride 16 --head-width 32 --crop 224
-    --optimiser adamw --lr 3e-4 --head-lr-factor 10 --weight-decay 0.01 --steps 1800 --seed "$SEED")
-again=("${shared[@]}" --steps 100 --seed "$((SEED + 1))")
-run adas_bars.py --translated "$OUT/mtdt" "${first[@]}" --out "$OUT/warmup"
-run adas_bars.py --translated "$OUT/mtdt" "${again[@]}" --init "$OUT/warmup" --m 50 --out "$OUT/adas"
-run adas_bars.py --source "$S" "${first[@]}" --out "$OUT/source_first"
-run adas_bars.py --source "$S" "${again[@]}" "${off[@]}" --init "$OUT/source_first" --out "$OUT/source_only"
+# Every row trains for 600 steps on the source, and then for 300 and 150 on its own images.
+run 05_refine_mic.py --source "$S" --batch 2 --lr 3e-4 --alpha 0.99 --backbone "$RESNET" --freeze-bn --head-width 32 \
+    --class-bias --crop 160 --head-lr-factor 50 --steps 600 --seed "$SEED" --out "$OUT/start"
+# SGD falls far short in so few steps. Without rare class sampling, the small classes of start/ are forgotten.
+shared=(--target "$T" "$K" --optimiser adamw --lr 5e-5 --weight-decay 0.01) rare=(--rcs-temperature 0.01)
+off=(--no-bars-source --no-bars-target)
+first=("${shared[@]}" "${off[@]}" --init "$OUT/start" --head-lr-factor 60 --steps 300 --seed "$((SEED + 100))")
+# With a faster head, BARS drifts: its labels are the model's own.
+second=("${shared[@]}" --steps 150 --m 100 --seed "$((SEED + 200))")
+
+run adas_bars.py --translated "$MTDT" "${first[@]}" "${rare[@]}" --out "$OUT/warmup"
+bars=(--translated "$MTDT" "${second[@]}" "${rare[@]}" --init "$OUT/warmup")
+run adas_bars.py "${bars[@]}" --out "$OUT/adas_trained"
+statistics "$OUT/adas" "$T" "$K"
+run adas_bars.py --source "$S" "${first[@]}" "${rare[@]}" --out "$OUT/source_warmup"
+run adas_bars.py --source "$S" "${second[@]}" "${rare[@]}" "${off[@]}" --init "$OUT/source_warmup" --out "$OUT/source_only"
 
 for data in "${tests[@]}"; do
+    name=${data%%:*}
     for row in source_only adas; do
-        run 01_prior.py --model "$OUT/$row" --data "$data" --out "$OUT/scores/${row}_${data%%:*}"
+        run 01_prior.py --model "$OUT/$row" --data "$data" --out "$OUT/scores/${row}_$name"
     done
 done
 for data in "${tests[@]}"; do
     name=${data%%:*}
     tool report "$OUT" --data "$data" --rows "source_only_$name" "adas_$name" --picture "results_$name.png"
 done
-echo "translations: $OUT/mtdt/preview.png"
+echo "translations: $MTDT/preview.png"

@@ -8,15 +8,16 @@ S=$(dataset camvid:day) T=$(dataset camvid:dusk) TEST=$(dataset camvid:dusk-test
 for row in ddim_20 dpm_10; do
     sampler=(--controlnet "$CAMVID/controlnet" --solver "${row%_*}" --ddim-steps "${row#*_}" --size 480x368 --guidance 1
         --seed "$SEED")
-    run 04_sample.py "${sampler[@]}" --source "$S" --prior "$CAMVID/prior_s" --edges "$CAMVID/edges_s" --frames 120 \
+    run 04_sample.py "${sampler[@]}" --source "$S" --prior "$CAMVID/prior_s" --edges "$CAMVID/edges_s" --frames 60 \
         --out "$OUT/$row/s2t"
-    run 04_sample.py "${sampler[@]}" --target "$T" --prior "$CAMVID/prior_t" --edges "$CAMVID/edges_t" --frames 30 \
+    run 04_sample.py "${sampler[@]}" --target "$T" --prior "$CAMVID/prior_t" --edges "$CAMVID/edges_t" --frames 20 \
         --out "$OUT/$row/t"
     tool image_metrics --source "$S" --drawn-source "$OUT/$row/s2t" --target "$T" --drawn-target "$OUT/$row/t" \
         --prior "$CAMVID/prior_t" --model "$CAMVID/baseline" --network timm/resnet18.a1_in1k --out "$OUT/$row"
     run 05_refine_mic.py --init "$CAMVID/baseline" --source "$S" --target "$T" --pseudo-source "$OUT/$row/s2t" \
-        --pseudo-target "$OUT/$row/t" --batch 4 --lr 3e-4 --head-lr-factor 50 --alpha 0.99 --steps 400 \
-        --seed "$((SEED + 1))" --out "$OUT/$row/refined"
+        --pseudo-target "$OUT/$row/t" --batch 2 --lr 3e-4 --alpha 0.99 --steps 100 --seed "$((SEED + 200))" \
+        --out "$OUT/$row/refined_trained"
+    statistics "$OUT/$row/refined" "$T"
     run 01_prior.py --model "$OUT/$row/refined" --data "$TEST" --out "$OUT/scores/$row"
 done
 tool report "$OUT" --data "$TEST" --rows ddim_20 dpm_10
