@@ -18,7 +18,7 @@ without_bars upper_bound_trained --translated "$T" "$K" "${rare[@]}"  # the targ
 for row in translations upper_bound; do statistics "$OUT/$row" "$T" "$K"; done
 
 if [ "$SEED" = 0 ]; then
-    tool batch_norm --model "$OUT/source_only" --data "$T" "$K" --out "$OUT/adabn"
+    tool batch_norm --frames 24 --model "$OUT/source_only" --data "$T" "$K" --out "$OUT/adabn"
     without_bars no_rare_classes --source "$S"
     tool colour_transfer --source "$S" --target "$T" --out "$OUT/recoloured/camvid"
     tool colour_transfer --source "$S" --target "$K" --out "$OUT/recoloured/kitti"

@@ -38,8 +38,8 @@ run 05_refine_mic.py "${first[@]}" --source "$S" --steps 300 --out "$HERE/source
 run 05_refine_mic.py "${first[@]}" --source "$S" --pseudo-source "$OUT/s2t" --steps 300 --out "$HERE/source_generated_trained"
 run 05_refine_mic.py "${first[@]}" --source "$T" --steps 300 --out "$HERE/upper_bound_trained"
 statistics "$HERE/source_generated" "$OUT/s2t"
-tool batch_norm --model "$HERE/source_only" --data "$S" --out "$HERE/day_statistics"
-tool batch_norm --model "$HERE/source_only" --data "$T" --out "$HERE/adabn"
+tool batch_norm --frames 24 --model "$HERE/source_only" --data "$S" --out "$HERE/day_statistics"
+tool batch_norm --frames 24 --model "$HERE/source_only" --data "$T" --out "$HERE/adabn"
 
 # Table 5.
 s2t=(--pseudo-source "$OUT/s2t") both=(--pseudo-target "$OUT/t_final" "$OUT/t_init")

@@ -18,7 +18,8 @@ for row in dinov2_mic dinov2_bars; do statistics "$OUT/$row" "$T" --whole; done
 
 # MTDT-Net's images into Eq. 5, in the place of only_s2t's drawings.
 second=(--batch 2 --lr 3e-4 --alpha 0.99 --init "$C/seed_$SEED/mic_trained" --source "$S" --seed "$((SEED + 200))")
-run 05_refine_mic.py "${second[@]}" --target "$T" --pseudo-source "$A/seed_0/mtdt/camvid" --steps 150 --out "$OUT/eq5_on_translations_trained"
+run 05_refine_mic.py "${second[@]}" --target "$T" --pseudo-source "$A/seed_0/mtdt/camvid" --steps 150 \
+    --out "$OUT/eq5_on_translations_trained"
 
 # ControlUDA's images into BARS.
 drawings=(--translated "camvid=$C/s2t" --target "$T" --batch 2 --optimiser adamw --lr 5e-5 --weight-decay 0.01

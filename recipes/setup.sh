@@ -43,4 +43,4 @@ tool() {
 
 # statistics FOLDER DATASET...: FOLDER gets the model of FOLDER_trained, with the BatchNorm statistics of those images.
 # Training leaves those of its last few small crops, which costs a short run several points (docs/results.md).
-statistics() { tool batch_norm --model "${1}_trained" --out "$1" --data "${@:2}"; }
+statistics() { tool batch_norm --model "${1}_trained" --frames 24 --out "$1" --data "${@:2}"; }

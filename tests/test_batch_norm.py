@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import common
-from tests.helpers import bars, mic, prior, record, refused, run, same_weights, weights
+from tests.helpers import bars, files, mic, prior, record, refused, run, same_weights, weights
 from tools import batch_norm
 
 RESNET = ["--backbone", "random:resnet18", "--head-width", 8, "--crop", 64, "--steps", 1, "--freeze-bn"]
@@ -54,6 +54,13 @@ def test_whole_frames_stay_with_the_model(tiny, tmp_path):
     )
     out = run(batch_norm, "--model", trained, "--data", tiny.bad, "--whole", out=tmp_path / "b")
     assert [common.Segmentor.load(folder).config.window for folder in (trained, out)] == [64, 0]
+
+
+def test_a_finished_run_keeps_its_model(tiny, tmp_path, monkeypatch):
+    flags = ["--model", tiny.mic, "--data", tiny.bad, "--frames", 1]
+    before = files(run(batch_norm, *flags, out=tmp_path))
+    monkeypatch.setattr(prior, "predict", lambda *_, **__: None)  # would leave other statistics
+    assert files(run(batch_norm, *flags, out=tmp_path)) == before
 
 
 def test_refusals(tiny, tmp_path):

@@ -36,13 +36,14 @@ def recipe(setting):
     return lambda name, out, **more: shell("bash", f"recipes/{name}.sh", data, out, env=env | more).stdout
 
 
-def test_acdc_and_then_unseen(recipe, tmp_path):
+def test_acdc_and_then_unseen(recipe, setting, tmp_path, capsys):
     out = tmp_path / "my runs"
     assert "IoU on acdc:val" in recipe("acdc", out) and (out / "results.png").exists()
     for row in ("source_only", "mic", "controluda"):
         assert record(out / "scores" / row, "metrics.json")["frames"] == 4
     assert record(out / "controlnet")["subdomains"] == ["foggy", "night", "rainy", "snowy"]
-    assert recipe("unseen", out).count("\nmIoU ") == 5
+    in_process(tmp_path, "unseen", setting[0], out, **setting[1])
+    assert capsys.readouterr().out.count("\nmIoU ") == 5
 
 
 def test_gta_with_7_classes(recipe, tmp_path):

@@ -36,20 +36,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     p = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     p.add_argument("--model", type=Path, required=True, help="a segmentor's run folder or its model/")
     p.add_argument("--data", nargs="+", required=True, help="datasets, pooled; their labels are not read")
-    p.add_argument("--frames", type=common.COUNT, default=24, help="of each dataset, from all over it")
+    p.add_argument("--frames", type=common.COUNT, help="of each dataset, at even strides from its first; unset: all")
     p.add_argument("--whole", action="store_true", help="no sliding windows, here and when 01 uses the new model")
     p.add_argument("--out", type=Path, required=True)
     args = p.parse_args(argv)
     datasets = [Dataset(spec) for spec in args.data]
     run = common.Run(args, datasets, model=common.model_digest(args.model), data=[d.fingerprint() for d in datasets])
+    if run.record.get("finished") and (args.out / "model/model.safetensors").exists():
+        return  # other hardware would give other bits, and later stages hold this model's digest
     model = common.place(Segmentor.load(args.model), common.hardware("fp32")[0])
     if not start_counting(model):
         raise InputError(f"{args.model} has no BatchNorm layer that training moves")
     if args.whole and model.config.hrda:
         raise InputError(f"{args.model} has HRDA, which needs its windows")
-    model.config.window *= not args.whole
+    if args.whole:
+        model.config.window = 0
     run.write()
-    frames = [(data, name) for data in datasets for name in common.spread(data.names, args.frames)]
+    frames = [(data, name) for data in datasets for name in common.spread(data.names, args.frames or len(data.names))]
     for data, name in common.progress(frames, args.out.name, len(frames)):
         image = data.image(name)
         prior.predict(model, image, data.training_size(image, model.config.scale), batch=2)
