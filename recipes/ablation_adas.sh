@@ -7,12 +7,6 @@ ALL=$OUT arguments=("$DATA" "$OUT/seed_$SEED")
 if [ "$SEED" != 0 ]; then arguments+=("$ALL/seed_0/mtdt"); fi
 source "$CODE/recipes/multi_target.sh" "${arguments[@]}"
 
-without_bars() {
-    local row=$1
-    shift
-    run adas_bars.py "$@" "${first[@]}" --out "$OUT/${row}_warmup"
-    run adas_bars.py "$@" "${second[@]}" "${off[@]}" --init "$OUT/${row}_warmup" --out "$OUT/$row"
-}
 run adas_bars.py "${bars[@]}" "${off[@]}" --out "$OUT/translations_trained"
 without_bars upper_bound_trained --translated "$T" "$K" "${rare[@]}"  # the targets' true labels
 for row in translations upper_bound; do statistics "$OUT/$row" "$T" "$K"; done

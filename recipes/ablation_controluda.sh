@@ -50,7 +50,7 @@ refine() {
 for row in upper_bound mic; do statistics "$HERE/$row" "$T"; done
 refine mic_longer
 refine controluda "${s2t[@]}" "${both[@]}"
-# The most that a better generator could add: real dusk frames and their true labels in the place of the drawings.
+# What a generator as good as real frames would add: real dusk frames and their true labels in the place of the drawings.
 refine perfect_s2t --pseudo-source "$T"
 if [ "$SEED" = 0 ]; then
     refine only_t_init --pseudo-target "$OUT/t_init"

@@ -27,13 +27,18 @@ run adas_bars.py --translated "$MTDT" "${first[@]}" "${rare[@]}" --out "$OUT/war
 bars=(--translated "$MTDT" "${second[@]}" "${rare[@]}" --init "$OUT/warmup")
 run adas_bars.py "${bars[@]}" --out "$OUT/adas_trained"
 statistics "$OUT/adas" "$T" "$K"
-run adas_bars.py --source "$S" "${first[@]}" "${rare[@]}" --out "$OUT/source_warmup"
-run adas_bars.py --source "$S" "${second[@]}" "${rare[@]}" "${off[@]}" --init "$OUT/source_warmup" --out "$OUT/source_only"
+
+without_bars() {
+    local row=$1
+    shift
+    run adas_bars.py "$@" "${first[@]}" --out "$OUT/${row}_warmup"
+    run adas_bars.py "$@" "${second[@]}" "${off[@]}" --init "$OUT/${row}_warmup" --out "$OUT/$row"
+}
+without_bars source_only --source "$S" "${rare[@]}"
 
 for data in "${tests[@]}"; do
-    name=${data%%:*}
     for row in source_only adas; do
-        run 01_prior.py --model "$OUT/$row" --data "$data" --out "$OUT/scores/${row}_$name"
+        run 01_prior.py --model "$OUT/$row" --data "$data" --out "$OUT/scores/${row}_${data%%:*}"
     done
 done
 for data in "${tests[@]}"; do

@@ -47,9 +47,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = common.place(Segmentor.load(args.model), common.hardware("fp32")[0])
     if not start_counting(model):
         raise InputError(f"{args.model} has no BatchNorm layer that training moves")
-    if args.whole and model.config.hrda:
-        raise InputError(f"{args.model} has HRDA, which needs its windows")
     if args.whole:
+        if model.config.hrda:
+            raise InputError(f"{args.model} has HRDA, which needs its windows")
         model.config.window = 0
     run.write()
     frames = [(data, name) for data in datasets for name in common.spread(data.names, args.frames or len(data.names))]
